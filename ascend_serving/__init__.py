@@ -1,0 +1,1 @@
+"""A vLLM plugin for Ascend NPUs, with CUDA and CPU fallbacks."""

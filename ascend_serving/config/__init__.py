@@ -1,0 +1,1 @@
+"""What a launch line means: its keys, their old spellings and the launch rules."""

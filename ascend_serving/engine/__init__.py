@@ -1,0 +1,1 @@
+"""The vLLM plugin: the config hook, the scheduler adapter, layer ops and the CPU platform."""

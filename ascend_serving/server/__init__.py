@@ -1,0 +1,1 @@
+"""What we add to vLLM's FastAPI app."""

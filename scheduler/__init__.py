@@ -1,0 +1,1 @@
+"""The scheduling policy: plain Python on plain data, in seconds and tokens."""
