@@ -1,0 +1,49 @@
+"""vLLM's CPU worker, with PyTorch in place of the kernels that the CUDA wheel lacks."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from ascend_serving.engine import seams
+
+
+def _map_slots(
+    query_starts: Tensor, positions: Tensor, block_table: Tensor, slots: Tensor, block_size: int
+) -> None:
+    sequence = torch.repeat_interleave(query_starts.diff())
+    positions = positions[: len(sequence)]
+    blocks = block_table[sequence, positions // block_size].long()
+    slots[: len(sequence)] = blocks * block_size + positions % block_size
+
+
+_kernels = seams.define_cpu_kernels(_map_slots)
+
+
+def _pack_weights(layer: Any) -> None:
+    """Store the weights in oneDNN's layout once, where `linear` would convert them every call."""
+    packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.data, 32)
+    multiply = torch.ops.mkldnn._linear_pointwise.default
+    layer.cpu_linear = lambda x, weight, bias: multiply(x, packed, bias, "none", [], "")
+
+
+class TorchCpuWorker(CPUWorker):
+    def init_device(self) -> None:
+        # vLLM compiles parts of its sampler, which would stall a request and need a C++ compiler.
+        torch.compiler.set_stance("force_eager")
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(int(os.environ.get("XT", "2")))
+        super().init_device()
+
+    def load_model(self, **kwargs: Any) -> None:
+        super().load_model(**kwargs)
+        if self.model_config.dtype != torch.float16 and torch.backends.mkldnn.is_available():
+            for layer in self.get_model().modules():
+                if hasattr(layer, "cpu_linear"):
+                    _pack_weights(layer)
+
+    def determine_available_memory(self) -> int:
+        # The base first runs a full-size batch to warm up a compiler that we do not use.
+        return self.cache_config.kv_cache_memory_bytes
