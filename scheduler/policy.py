@@ -6,7 +6,7 @@ The caller owns the clock and the engine. It reports what happened, and asks for
 import math
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .admission import Admission, Cache, Reason
 from .cost import CostModel, Work
@@ -39,7 +39,7 @@ class Plan:
 
 class Policy:
     def __init__(self, settings: Settings, engine: Engine, cache: Cache) -> None:
-        self.settings = settings
+        self.settings = replace(settings, step_tokens=min(settings.step_tokens, engine.step_tokens))
         self.cost = CostModel(engine.graph_sizes)
         self.timeline = Timeline(self.cost)
         self.backlog = Backlog(settings.queue)

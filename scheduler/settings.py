@@ -39,6 +39,7 @@ class Settings:
 @dataclass(frozen=True)
 class Engine:
     seats: int
+    step_tokens: int
     max_length: int
     total_blocks: int
     # The blocks that a sequence of this many tokens holds, over all kinds of layer.

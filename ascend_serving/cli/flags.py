@@ -1,0 +1,108 @@
+"""Parse a launch line: every `vllm serve` flag, and the flags that old lines carry."""
+
+import argparse
+import os
+import re
+from importlib import metadata
+from typing import NoReturn
+
+from ascend_serving.config.errors import LaunchError
+
+LINE_HELP = """\
+Every `vllm serve` flag is accepted; --help=all lists them, and --help=WORD searches them.
+Our settings go in --additional-config, as JSON, @FILE (JSON or YAML) or @PRESET:
+
+  --additional-config '{"ascend_scheduler_config": {"enabled": true,
+      "chunked_prefill_enabled": true, "slo": {"ttft_ms": 2000, "tpot_ms": 50}}}'
+
+Old lines may also carry --preemption-mode, --swap-space, --num-scheduler-steps,
+--priority-weights and --scheduling-policy wfq."""
+
+
+def command_parser(name: str, usage: str, description: str) -> argparse.ArgumentParser:
+    """The parser for a command's own options. Read the line from `parse_known_args`' rest."""
+    parser = argparse.ArgumentParser(
+        prog=f"ascend-serving {name}",
+        usage=f"%(prog)s {usage}",
+        description=description,
+        epilog=LINE_HELP,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    return parser
+
+
+def split_options(
+    parser: argparse.ArgumentParser, argv: list[str]
+) -> tuple[argparse.Namespace, list[str]]:
+    """A command's own options, and the launch line."""
+    searches = [arg for arg in argv if arg.startswith("--help=")]
+    options, line = parser.parse_known_args([arg for arg in argv if arg not in searches])
+    return options, line + searches
+
+
+def prepare_environment(on_npu: bool) -> None:
+    """Make vLLM load the right plugins. Call this before importing it."""
+    points = [
+        point
+        for group in ("vllm.general_plugins", "vllm.platform_plugins")
+        for point in metadata.entry_points(group=group)
+    ]
+    unwanted = {p.name for p in points if p.module.startswith("vllm_ascend") and not on_npu}
+    allowed = os.environ.get("VLLM_PLUGINS")
+    if allowed is not None or unwanted:
+        names = {p.name for p in points} if allowed is None else set(allowed.split(","))
+        wanted = {"ascend_serving", "ascend"} if on_npu else {"ascend_serving"}
+        os.environ["VLLM_PLUGINS"] = ",".join(sorted((names | wanted) - unwanted - {""}))
+
+
+def prepare_for_reading() -> None:
+    """For commands that only read a line: no device is touched, and stdout is left to them."""
+    os.environ["ASCEND_SERVING_DEVICE"] = "cpu"
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    prepare_environment(on_npu=False)
+
+
+def parse_line(line: list[str]) -> argparse.Namespace:
+    import yaml
+    from vllm.entrypoints.openai.cli_args import make_arg_parser, validate_parsed_serve_args
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    from ascend_serving.engine import seams
+
+    class Parser(FlexibleArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            raise LaunchError(message.removeprefix("argument --additional-config: "))
+
+    parser = make_arg_parser(Parser(prog="ascend-serving serve"))
+    old = parser.add_argument_group("OldFlags", "Flags that vLLM has removed.")
+    old.add_argument("--preemption-mode", type=str.lower, choices=["recompute", "swap"])
+    old.add_argument("--swap-space", type=float, metavar="GIB")
+    old.add_argument("--num-scheduler-steps", type=int)
+    old.add_argument("--priority-weights", type=_weights, metavar="NAME:WEIGHT,...")
+    policy = seams.option(parser, "--scheduling-policy")
+    policy.choices = [*policy.choices, "wfq"]
+
+    try:
+        args = parser.parse_args(line)
+        validate_parsed_serve_args(args)
+    except LaunchError:
+        raise
+    except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
+        raise LaunchError(str(error)) from None
+    if args.model_tag is None and args.model == parser.get_default("model") not in line:
+        raise LaunchError("No model is named. Give its folder or its Hugging Face name first.")
+    args.model = args.model_tag or args.model
+    if args.scheduling_policy == "wfq":  # only our scheduler knows it
+        args.additional_config = dict(args.additional_config)
+        section = args.additional_config.setdefault("ascend_scheduler_config", {})
+        if isinstance(section, dict):
+            section.setdefault("enabled", True)
+    return args
+
+
+def _weights(text: str) -> str:
+    if not all(re.fullmatch(r"[^:]+:\s*\d+(\.\d+)?\s*", pair) for pair in text.split(",")):
+        raise argparse.ArgumentTypeError(f"{text!r} should look like user_a:3,user_b:1")
+    return text

@@ -1,0 +1,33 @@
+"""Dispatch to a command. Only the chosen one is imported, so `--help` answers at once."""
+
+import argparse
+import sys
+from importlib import import_module, metadata
+
+from ascend_serving.errors import UserError
+
+COMMANDS = {
+    "serve": "run the OpenAI-compatible server",
+    "check": "resolve a launch line without weights or a device",
+    "replay": "send a trace to an OpenAI-compatible server and report",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="ascend-serving",
+        description="Serve language models on Ascend NPUs, CUDA or the CPU, to a latency target.",
+    )
+    parser.add_argument("--version", action="version", version=metadata.version("ascend-serving"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, job in COMMANDS.items():
+        commands.add_parser(name, help=job)
+    command = parser.parse_args(argv[:1] or ["--help"]).command
+    try:
+        return import_module(f"ascend_serving.cli.{command}").run(argv[1:])
+    except UserError as error:
+        print(error, file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

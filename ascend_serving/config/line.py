@@ -1,0 +1,50 @@
+"""The facts of a launch line that the rules need, free of vLLM's types."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ascend_serving.ops.device import Device
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    family: str
+    max_length: int
+    layers: int
+    # Where the checkpoint itself asks for a quantised KV cache, if it does.
+    kv_quantised_by: str | None = None
+    can_chunk: bool = True
+    caches_prefixes: bool = True
+    multimodal: bool = False
+
+
+@dataclass(frozen=True)
+class Line:
+    """None stands for a flag that was not given."""
+
+    model: Model
+    device: Device
+    additional_config: Mapping[str, Any]
+    default_budget: int
+    default_seats: int
+    budget: int | None = None
+    seats: int | None = None
+    decode_tokens: int = 1
+    prefix_caching: bool | None = None
+    chunked_prefill_flag: bool | None = None
+    kv_cache_dtype: str = "auto"
+    scheduler_cls: str | None = None
+    scheduling_policy: str = "fcfs"
+    # Flags that take no effect under our scheduler, and old ones that take none at all.
+    scheduler_flags: tuple[str, ...] = ()
+    old_flags: Mapping[str, Any] = field(default_factory=dict)
+    # An offline batch is queued whole on purpose, so it gets no default queue limits.
+    serves_http: bool = True
+
+    enforce_eager: bool = False
+    launch_blocking: bool = False
+    graph_mode_flag: str | None = None
+    graph_sizes_flag: bool = False
+    parallel_groups: int = 0

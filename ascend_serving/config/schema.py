@@ -1,0 +1,199 @@
+"""Our keys of `--additional-config`, and of a request's `vllm_xargs`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, TypeVar, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from ascend_serving.config.errors import LaunchError, nearest
+from ascend_serving.config.source import FORMAT_VERSION, VERSION_KEY
+from ascend_serving.scheduler.settings import OrderName
+
+SCHEDULER = "ascend_scheduler_config"
+TURBO = "ascend_turbo_graph_config"
+TORCHAIR = "torchair_graph_config"
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("give a number, not true or false")
+    return value
+
+
+Number = Annotated[float, BeforeValidator(_not_boolean), Field(allow_inf_nan=False)]
+Count = Annotated[int, BeforeValidator(_not_boolean), Field(ge=1, le=1 << 40)]
+Positive = Annotated[Number, Field(gt=0)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+Name = Annotated[str, Field(min_length=1, max_length=256, coerce_numbers_to_str=True)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Slo(Section):
+    ttft_ms: Positive
+    tpot_ms: Positive
+    itl_ms: Positive | None = None
+
+
+class AdmissionKeys(Section):
+    new_token_ratio: Literal["auto"] | Share = "auto"
+    max_running_requests: Count | None = None
+    prefill_max_requests: Count | None = None
+
+
+class OverloadKeys(Section):
+    # Never 0: late requests would wait for as long as traffic stays high.
+    late_share: Annotated[Share, Field(gt=0)] = 0.1
+    max_queued_requests: Count | None = None
+    max_queued_tokens: Count | None = None
+    max_wait_ms: Positive | None = None
+
+
+class Tenant(Section):
+    weight: Positive = 1
+    max_running: Count | None = None
+    max_queued: Count | None = None
+    kv_share: Share | None = None
+    slo: Slo | None = None
+
+
+class CacheKeys(Section):
+    eviction: Literal["lru", "weighted", "partition"] = "lru"
+    session_ttl_s: Positive | None = None
+    pinned: list[Any] = []
+
+
+class ChunkingSwitch(Section):
+    enabled: bool | None = None
+    chunked_prefill_enabled: bool | None = None
+
+
+class SchedulerKeys(ChunkingSwitch):
+    enable_chunked_prefill: bool | None = None
+    constraints: Literal["modelarts", "engine"] = "modelarts"
+    chunk_size: Count | None = None
+    slo: Slo | None = None
+    policy: Literal["fcfs", "priority", "wfq"] = "fcfs"
+    order: OrderName | None = None
+    priority_order: Literal["lower_first", "higher_first"] = "lower_first"
+    preemption_mode: Literal["recompute", "swap"] = "recompute"
+    preemption_threshold: Annotated[Number, Field(ge=0)] = 1
+    admission: AdmissionKeys = AdmissionKeys()
+    overload: OverloadKeys = OverloadKeys()
+    tenants: dict[Name, Tenant] = {}
+    cache: CacheKeys = CacheKeys()
+
+    # The removed vllm-ascend scheduler's keys.
+    max_long_partial_prefills: Any = None
+    long_prefill_token_threshold: Any = None
+    enable_pd_transfer: Any = None
+    decode_max_num_seqs: Any = None
+    num_scheduler_steps: Any = None
+
+
+class TurboKeys(ChunkingSwitch):
+    graph_batch_sizes: list[Count] = []
+    ascend_scheduler_config: SchedulerKeys | None = None
+
+
+class TorchairKeys(Section):
+    enabled: bool | None = None
+    graph_batch_sizes: list[Count] = []
+
+    # These tuned the TorchAir backend, which vllm-ascend has removed.
+    mode: Any = None
+    use_cached_graph: Any = None
+    use_cached_kv_cache_bytes: Any = None
+    graph_batch_sizes_init: Any = None
+    enable_multistream_mla: Any = None
+    enable_multistream_moe: Any = None
+    enable_view_optimize: Any = None
+    enable_frozen_parameter: Any = None
+    enable_kv_nz: Any = None
+    enable_super_kernel: Any = None
+
+
+class OurKeys(Section):
+    ascend_serving_version: Count = FORMAT_VERSION
+    ascend_scheduler_config: SchedulerKeys | None = None
+    ascend_turbo_graph_config: TurboKeys | None = None
+    torchair_graph_config: TorchairKeys | None = None
+
+
+class RequestKeys(Section):
+    tenant: Name | None = None
+    session: Name | None = None
+    ttft_ms: Positive | None = None
+    tpot_ms: Positive | None = None
+
+
+SectionT = TypeVar("SectionT", bound=Section)
+# High enough to let vllm-ascend's own `xlite_graph_config` and `ascend_fusion_config` pass.
+_NEAR_MISS = 0.8
+
+
+def is_ours(key: Any, model: type[Section] = OurKeys) -> bool:
+    """Near misses count, so that they are refused and not silently passed on."""
+    return nearest(str(key), model.model_fields, _NEAR_MISS) is not None
+
+
+def read_our_keys(config: Mapping[str, Any]) -> OurKeys:
+    version = config.get(VERSION_KEY)
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise LaunchError(
+            f"{VERSION_KEY} is {version}, but this release reads up to {FORMAT_VERSION}. "
+            "Upgrade ascend-serving."
+        )
+    keys, problems = _validate(OurKeys, config)
+    problems += [
+        f"{key} has no effect at the top level. Move it inside {SCHEDULER}."
+        for key in config
+        if key in SchedulerKeys.model_fields
+    ]
+    if keys is None or problems:
+        raise LaunchError(*problems)
+    return keys
+
+
+def read_request_keys(extra_args: Mapping[str, Any]) -> RequestKeys:
+    keys, problems = _validate(RequestKeys, extra_args)
+    if keys is None:
+        raise ValueError("Invalid vllm_xargs: " + " ".join(problems))
+    return keys
+
+
+def _validate(model: type[SectionT], data: Mapping[str, Any]) -> tuple[SectionT | None, list[str]]:
+    try:
+        return model.model_validate({k: v for k, v in data.items() if is_ours(k, model)}), []
+    except ValidationError as error:
+        return None, list(dict.fromkeys(_explain(model, error)))
+
+
+def _explain(model: type[Section], error: ValidationError) -> Iterator[str]:
+    for detail in error.errors():
+        path = [str(part) for part in detail["loc"]]
+        where = ".".join(path)
+        if detail["type"] == "extra_forbidden":
+            known = _section_at(model, path[:-1]).model_fields
+            match = nearest(path[-1], known)
+            fix = f"Did you mean {match}?" if match else f"The keys are {', '.join(known)}."
+            yield f"{where} is not a known key. {fix}"
+        elif detail["type"] == "missing":
+            yield f"{where} is missing. Add it."
+        else:
+            wanted = detail["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+            if detail["type"] == "model_type":
+                wanted = "it should be an object with keys"
+            if "new_token_ratio" in path:  # pydantic reports each side of the union
+                where, wanted = ".".join(path[:-1]), 'it should be "auto" or from 0 to 1'
+            yield f"{where} is {str(detail['input'])[:60]!r}: {wanted}."
+
+
+def _section_at(model: type[Section], path: list[str]) -> type[Section]:
+    for part in path:
+        if field := model.model_fields.get(part):  # otherwise a tenant's name
+            options = (field.annotation, *get_args(field.annotation))
+            model = next(o for o in options if hasattr(o, "model_fields"))
+    return model

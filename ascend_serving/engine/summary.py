@@ -1,0 +1,49 @@
+"""What a resolved launch comes to: the start-up table, `check`, and the labels on /metrics."""
+
+import math
+from typing import Any
+
+from ascend_serving.config.launch import Launch
+from ascend_serving.config.line import Line
+
+
+def summarise(line: Line, launch: Launch) -> dict[str, Any]:
+    policy = launch.policy
+    vllm_chunks = line.chunked_prefill_flag is not False and line.model.can_chunk
+    summary = {
+        "device": line.device.value,
+        "scheduler": "ascend" if policy else "vllm",
+        "chunked_prefill": policy.chunking if policy else vllm_chunks,
+        "prefix_caching": line.model.caches_prefixes
+        if launch.prefix_caching is None
+        else launch.prefix_caching,
+        "max_model_len": line.model.max_length,
+        "max_num_batched_tokens": launch.budget,
+        "max_num_seqs": launch.seats,
+        "graph_mode": launch.graph.name is not None,
+        "graph_backend": launch.graph.name,
+        "graph_capture_sizes": list(launch.graph.sizes) or None,
+    }
+    if policy:
+        summary |= {
+            "chunk_size": policy.step_tokens if policy.chunking else None,
+            "order": policy.order.value,
+            "ttft_ms": _milliseconds(policy.target.ttft),
+            "tpot_ms": _milliseconds(policy.target.tpot),
+            "itl_ms": _milliseconds(policy.max_gap),
+        }
+    return summary
+
+
+def _milliseconds(seconds: float) -> float | None:
+    return None if seconds == math.inf else round(seconds * 1000, 3)
+
+
+def as_table(summary: dict[str, Any]) -> str:
+    def cell(value: Any) -> str:
+        if isinstance(value, bool):
+            return "on" if value else "off"
+        return f"{value:g}" if isinstance(value, float) else str(value)
+
+    rows = [f"  {name:<24}{cell(value)}" for name, value in summary.items() if value is not None]
+    return "\n".join(rows)
