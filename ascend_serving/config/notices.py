@@ -42,6 +42,9 @@ def notices(line: Line, config: OurKeys, toggle: Toggle) -> Iterator[str]:
     for flag, value in line.old_flags.items():
         if value != "recompute":
             yield f"{flag} {value} has no effect: {_INERT_FLAGS[flag]}."
+    for key in line.additional_config:
+        if key in SchedulerKeys.model_fields:
+            yield f"{key} has no effect at the top level. Move it inside {SCHEDULER}."
     yield from _graph_keys(config)
     if toggle.ours:
         yield from _scheduler_keys(toggle)

@@ -147,12 +147,7 @@ def read_our_keys(config: Mapping[str, Any]) -> OurKeys:
             "Upgrade ascend-serving."
         )
     keys, problems = _validate(OurKeys, config)
-    problems += [
-        f"{key} has no effect at the top level. Move it inside {SCHEDULER}."
-        for key in config
-        if key in SchedulerKeys.model_fields
-    ]
-    if keys is None or problems:
+    if keys is None:
         raise LaunchError(*problems)
     return keys
 

@@ -20,7 +20,7 @@ from ascend_serving.ops.device import Device
 
 NPU_BLOCK_SIZE = 128
 # vLLM's default budget and seats for a server on a card under 70 GiB, for checking from elsewhere.
-_ACCELERATOR_DEFAULTS = (2048, 256)
+ACCELERATOR_DEFAULTS = (2048, 256)
 _ASCEND_QUANT_FILE = "quant_model_description.json"
 _SCHEDULER_FLAGS = (
     "long_prefill_token_threshold",
@@ -71,7 +71,7 @@ def read_line(args: Any, device: Device, usage: UsageContext | None) -> Line:
 
 
 def _batch_defaults(args: Any, device: Device, usage: UsageContext | None) -> tuple[int, int]:
-    budget, seats = _ACCELERATOR_DEFAULTS
+    budget, seats = ACCELERATOR_DEFAULTS
     if device.value == current_platform.device_type:
         budgets, all_seats = args.get_batch_defaults(
             args.tensor_parallel_size * args.pipeline_parallel_size

@@ -62,9 +62,11 @@ class TorchCpuPlatform(CpuPlatform):
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
 
         executor = parallel.distributed_executor_backend
+        start_method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         super().check_and_update_config(vllm_config)
-        # The base forces a worker process, only to bind threads that we leave unbound.
+        # The base forces a spawned worker process, only to bind threads that we leave unbound.
         parallel.distributed_executor_backend = executor
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = start_method
 
         if not cache.user_specified_block_size:
             cache.block_size = BLOCK_SIZE

@@ -1,0 +1,199 @@
+"""Send a trace to an OpenAI-compatible server, open loop: no request waits for another."""
+
+import asyncio
+import contextlib
+import json
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+
+from ascend_serving.bench.run import Outcome, Record, Run
+from ascend_serving.bench.trace import Trace
+from ascend_serving.errors import UserError
+
+_SCRAPE_EVERY = 2.0
+_CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=30)
+_REJECTIONS = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
+_NETWORK_ERRORS = (aiohttp.ClientError, asyncio.TimeoutError, ValueError)
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    model: str | None = None
+    api_key: str | None = None
+
+    def route(self, path: str) -> str:
+        base = self.url if "://" in self.url else f"http://{self.url}"
+        return base.rstrip("/").removesuffix("/completions").removesuffix("/v1") + path
+
+    def session(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            # A reused connection may have been closed by the server just as it is picked.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else None,
+            timeout=aiohttp.ClientTimeout(total=None),
+        )
+
+    async def get_json(self, session: aiohttp.ClientSession, path: str) -> Any:
+        try:
+            async with session.get(self.route(path), timeout=_CONTROL_TIMEOUT) as response:
+                response.raise_for_status()
+                return await response.json(content_type=None)
+        except _NETWORK_ERRORS as error:
+            raise UserError(
+                f"{self.route(path)} gave no answer ({str(error) or 'timed out'}). "
+                "Check that the server is up, and check --url and --api-key."
+            ) from None
+
+
+async def replay(
+    trace: Trace,
+    server: Server,
+    seed: int = 0,
+    timeout: float = 600,
+    on_finished: Callable[[], None] = lambda: None,
+) -> Run:
+    """A request still unfinished after `timeout` seconds is cancelled."""
+    async with server.session() as session:
+        model = server.model or await _first_model(server, session)
+        scraper = _Scraper(server, session)
+        await scraper.scrape(0.0)
+        start = time.perf_counter()
+
+        def clock() -> float:
+            return time.perf_counter() - start
+
+        async def send(index: int, record: Record) -> None:
+            body = {
+                "model": model,
+                "prompt": trace.prompt_tokens(index, seed),
+                "max_tokens": int(trace.outputs[index]),
+                "temperature": 0,
+                "ignore_eos": True,
+                "stream": True,
+                "stream_options": {"include_usage": True},
+            }
+            request = _stream(session, server.route("/v1/completions"), body, record, clock)
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(request, timeout)
+            on_finished()
+
+        records: list[Record] = []
+        pending: set[asyncio.Task[None]] = set()
+        watching = asyncio.create_task(scraper.watch(clock))
+        for index, arrival in enumerate(trace.arrivals.tolist()):
+            await asyncio.sleep(arrival - clock())
+            # Timed from when it was due, so that a slow client cannot flatter the server.
+            records.append(Record(arrival, int(trace.prompts[index])))
+            pending.add(task := asyncio.create_task(send(index, records[-1])))
+            task.add_done_callback(pending.discard)
+        await asyncio.gather(*pending)
+        duration = clock()
+        watching.cancel()
+        await scraper.scrape(duration)
+    return Run(
+        label=scraper.switches.get("scheduler", model),
+        source=f"real engine at {server.route('')}",
+        rate=trace.rate,
+        records=records,
+        duration=duration,
+        switches=scraper.switches,
+        kv_usage=scraper.kv_usage,
+        preemptions=scraper.preemptions,
+    )
+
+
+async def _first_model(server: Server, session: aiohttp.ClientSession) -> str:
+    models = await server.get_json(session, "/v1/models")
+    try:
+        return str(models["data"][0]["id"])
+    except (LookupError, TypeError):
+        raise UserError("The server lists no model. Name one with --model.") from None
+
+
+async def _stream(
+    session: aiohttp.ClientSession,
+    url: str,
+    body: dict[str, Any],
+    record: Record,
+    clock: Callable[[], float],
+) -> None:
+    finished = False
+    try:
+        async with session.post(url, json=body) as response:
+            if response.status != HTTPStatus.OK:
+                record.error = f"HTTP {response.status}: {(await response.text())[:200]}"
+                record.outcome = Outcome.REJECTED if response.status in _REJECTIONS else Outcome.ERROR
+                return
+            async for line in response.content:
+                if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
+                    continue
+                event = json.loads(data)
+                if event.get("error"):
+                    raise ValueError(event["error"])
+                for choice in event.get("choices") or ():
+                    # Some servers close with a chunk that holds only the reason.
+                    if choice.get("text") or len(record.token_times) < body["max_tokens"]:
+                        record.token_times.append(clock())
+                    finished |= choice.get("finish_reason") in ("stop", "length")
+                if usage := event.get("usage"):
+                    record.output_tokens = int(usage["completion_tokens"])
+        if not finished:
+            raise ValueError("the stream ended before the answer did")
+    except (aiohttp.ClientError, ValueError, LookupError, AttributeError, TypeError) as error:
+        record.outcome, record.error = Outcome.ERROR, f"{type(error).__name__}: {error}"[:200]
+        return
+    record.output_tokens = record.output_tokens or len(record.token_times)
+    record.outcome = Outcome.COMPLETED
+
+
+class _Scraper:
+    """KV pressure and the switches in force, where the server has vLLM's /metrics."""
+
+    def __init__(self, server: Server, session: aiohttp.ClientSession) -> None:
+        self.switches: dict[str, Any] = {}
+        self.kv_usage: list[tuple[float, float]] = []
+        self.preemptions: int | None = None
+        self._url = server.route("/metrics")
+        self._session = session
+        self._preemptions_before: float | None = None
+
+    async def watch(self, clock: Callable[[], float]) -> None:
+        while True:
+            await asyncio.sleep(_SCRAPE_EVERY)
+            await self.scrape(clock())
+
+    async def scrape(self, now: float) -> None:
+        with contextlib.suppress(*_NETWORK_ERRORS):
+            async with self._session.get(self._url, timeout=_CONTROL_TIMEOUT) as response:
+                response.raise_for_status()
+                self._read(await response.text(), now)
+
+    def _read(self, text: str, now: float) -> None:
+        def samples(name: str) -> list[Any]:
+            # Parsing only these lines keeps the client off the server's cores.
+            lines = "\n".join(line for line in text.splitlines() if line.startswith(name))
+            return [s for family in text_string_to_metric_families(lines) for s in family.samples]
+
+        if usage := samples("vllm:kv_cache_usage_perc"):
+            self.kv_usage.append((now, max(sample.value for sample in usage)))
+        if counters := samples("vllm:num_preemptions_total"):
+            total = sum(sample.value for sample in counters)
+            if self._preemptions_before is None:
+                self._preemptions_before = total
+            self.preemptions = int(total - self._preemptions_before)
+        for sample in samples("vllm:cache_config_info"):
+            self.switches |= {
+                "scheduler": "vllm",
+                "prefix_caching": sample.labels.get("enable_prefix_caching"),
+                "block_size": sample.labels.get("block_size"),
+                "kv_blocks": sample.labels.get("num_gpu_blocks"),
+            }
+        for sample in samples("ascend_serving:launch_info"):
+            self.switches |= sample.labels

@@ -1,0 +1,93 @@
+"""A real scheduler, vLLM's or ours, built from launch flags with no model behind it."""
+
+import argparse
+import copy
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
+from vllm.v1.structured_output import StructuredOutputManager
+
+from ascend_serving.bench.profile import Profile
+from ascend_serving.engine.arguments import ACCELERATOR_DEFAULTS
+from ascend_serving.engine.carrier import launch_of, summary_of
+from ascend_serving.errors import UserError
+
+# The scheduler reads only a model's context length, so any decoder's config serves.
+_STAND_IN = {
+    "architectures": ["Qwen2ForCausalLM"],
+    "model_type": "qwen2",
+    "max_position_embeddings": 1 << 24,
+    "num_hidden_layers": 1,
+}
+_CONTEXT = 131_072
+
+
+@dataclass(frozen=True)
+class Replica:
+    config: Any
+    profile: Profile
+
+    @property
+    def switches(self) -> dict[str, Any]:
+        scheduler = self.config.scheduler_config
+        stock = {
+            "scheduler": "vllm",
+            "chunked_prefill": scheduler.enable_chunked_prefill,
+            "prefix_caching": self.config.cache_config.enable_prefix_caching,
+            "max_num_batched_tokens": scheduler.max_num_batched_tokens,
+            "max_num_seqs": scheduler.max_num_seqs,
+        }
+        ours = summary_of(self.config) if launch_of(self.config) else {}
+        merged = stock | ours | {"overlapped": scheduler.async_scheduling}
+        return {
+            name: value
+            for name, value in merged.items()
+            if value is not None and not name.startswith(("device", "graph"))
+        }
+
+    def new_scheduler(self) -> Any:
+        cache = self.config.cache_config
+        spec = FullAttentionSpec(
+            block_size=cache.block_size, num_kv_heads=1, head_size=1, dtype=torch.float16
+        )
+        return self.config.scheduler_config.get_scheduler_cls()(
+            vllm_config=self.config,
+            kv_cache_config=KVCacheConfig(cache.num_gpu_blocks, [], [KVCacheGroupSpec(["0"], spec)]),
+            structured_output_manager=StructuredOutputManager(self.config),
+            block_size=cache.block_size,
+        )
+
+
+def make_replica(line: argparse.Namespace, profile: Profile) -> Replica:
+    """The profile stands for the model and the device, wherever the line does not say."""
+    if line.speculative_config or line.kv_transfer_config or line.pipeline_parallel_size > 1:
+        raise UserError(
+            "A profile cannot time speculative decoding, KV transfer or pipeline parallelism. "
+            "Take those flags out, or use replay."
+        )
+    args = AsyncEngineArgs.from_cli_args(copy.deepcopy(line))
+    args.from_command_line = False
+    args.skip_tokenizer_init = True
+    args.tensor_parallel_size = args.data_parallel_size = 1
+    args.quantization = None
+    args.block_size = args.block_size or profile.block_size
+    args.max_model_len = args.max_model_len or min(_CONTEXT, profile.kv_tokens)
+    args.max_num_seqs = args.max_num_seqs or min(
+        ACCELERATOR_DEFAULTS[1], args.max_num_batched_tokens or _CONTEXT
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(_STAND_IN))
+        args.model, args.tokenizer = folder, None
+        config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    overlapped = line.async_scheduling
+    config.scheduler_config.async_scheduling = profile.overlapped if overlapped is None else overlapped
+    blocks = line.num_gpu_blocks_override or profile.kv_tokens // config.cache_config.block_size
+    config.cache_config.num_gpu_blocks = blocks
+    return Replica(config, profile)

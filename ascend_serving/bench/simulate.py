@@ -1,0 +1,182 @@
+"""Drive a real scheduler on a virtual clock, the way vLLM's engine core does.
+
+The scheduler sees neither the profile nor the output lengths: requests set no `max_tokens`, and end
+when the simulated model writes a stop token.
+"""
+
+import math
+import random
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+from vllm.sampling_params import SamplingParams
+from vllm.utils.hashing import get_hash_fn_by_name
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.engine import FinishReason
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
+
+from ascend_serving.bench.replica import Replica
+from ascend_serving.bench.run import Outcome, Record, Run
+from ascend_serving.bench.trace import Trace
+from ascend_serving.scheduler.cost import Work
+
+_TOKEN, _STOP = 1, 2
+_KV_SAMPLE_EVERY = 0.1
+_IDLE_STEP = 0.001  # what the engine core sleeps after a step with nothing in it
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    output: Any
+    result: ModelRunnerOutput
+    end: float
+
+
+class Simulation:
+    """With `static`, a batch is formed only when the one before has wholly finished."""
+
+    def __init__(self, trace: Trace, replica: Replica, seed: int = 0, static: bool = False) -> None:
+        self.now = 0.0
+        self.profile = replica.profile
+        self.records = [
+            Record(arrival, prompt)
+            for arrival, prompt in zip(trace.arrivals.tolist(), trace.prompts.tolist(), strict=True)
+        ]
+        self.requests: dict[str, Request] = {}
+        self._trace, self._replica, self._seed, self._static = trace, replica, seed, static
+        self._outputs = trace.outputs.tolist()
+        self._noise = random.Random(seed)
+        self._next_arrival = 0
+        self._in_flight: deque[Step] = deque()
+        self._device_free = 0.0
+        self._kv_usage: list[tuple[float, float]] = []
+        self._preemptions = 0
+        self._hasher = None
+        cache = replica.config.cache_config
+        if cache.enable_prefix_caching:
+            hash_function = get_hash_fn_by_name(cache.prefix_caching_hash_algo)
+            init_none_hash(hash_function)
+            self._hasher = get_request_block_hasher(cache.block_size, hash_function)
+        with self.clock():
+            self.scheduler = replica.new_scheduler()
+
+    def clock(self) -> Any:
+        return mock.patch.multiple(time, monotonic=lambda: self.now, time=lambda: self.now)
+
+    def run(self) -> Run:
+        with self.clock():
+            while self.advance():
+                pass
+        switches = self._replica.switches
+        if self._static:
+            switches["scheduler"] = "static"
+        return Run(
+            label=switches["scheduler"],
+            source=f"simulated: {self.profile.name} ({self.profile.source})",
+            rate=self._trace.rate,
+            records=self.records,
+            duration=max(self.now, _IDLE_STEP),
+            switches=switches,
+            kv_usage=self._kv_usage,
+            preemptions=self._preemptions,
+        )
+
+    def advance(self) -> bool:
+        """One turn of the engine's loop, under `clock()`. False once everything has ended."""
+        self._deliver_arrivals()
+        depth = 2 if self._replica.config.scheduler_config.async_scheduling else 1
+        if self.scheduler.has_requests():
+            self._in_flight.append(self._execute(self.scheduler.schedule()))
+            if len(self._in_flight) < depth:
+                return True
+        if self._in_flight:
+            self._finish(self._in_flight.popleft())
+        elif self._next_arrival < len(self.records):
+            self.now = max(self.now, self.records[self._next_arrival].arrival)
+        else:
+            return False
+        return True
+
+    def _deliver_arrivals(self) -> None:
+        config = self._replica.config
+        room: float = math.inf
+        if self._static:
+            room = 0 if self.requests else config.scheduler_config.max_num_seqs
+        while room and self._next_arrival < len(self.records):
+            index, record = self._next_arrival, self.records[self._next_arrival]
+            if record.arrival > self.now:
+                break
+            self._next_arrival += 1
+            length = record.prompt_tokens + self._outputs[index]
+            cache = config.cache_config
+            if length > config.model_config.max_model_len:
+                record.outcome, record.error = Outcome.ERROR, "longer than --max-model-len"
+            elif length > (cache.num_gpu_blocks - 1) * cache.block_size:
+                # A real engine refuses to start with such a cache; vLLM's scheduler would spin.
+                record.outcome, record.error = Outcome.ERROR, "longer than the KV cache"
+            else:
+                room -= 1
+                self.scheduler.add_request(self._request(index, record))
+
+    def _request(self, index: int, record: Record) -> Request:
+        unique = self._hasher is not None
+        tokens = self._trace.prompt_tokens(index, self._seed) if unique else [0] * record.prompt_tokens
+        rest = self._replica.config.model_config.max_model_len - record.prompt_tokens
+        params = SamplingParams(max_tokens=rest, stop_token_ids=[_STOP])
+        request = Request(
+            str(index), tokens, params, None, arrival_time=record.arrival, block_hasher=self._hasher
+        )
+        self.requests[request.request_id] = request
+        return request
+
+    def _execute(self, output: Any) -> Step:
+        work, decodes, context = Work(), 0, 0
+        sampled, chunks = [], []
+        for request_id, tokens in output.num_scheduled_tokens.items():
+            request = self.requests[request_id]
+            computed = request.num_computed_tokens
+            written = computed - request.num_prompt_tokens + 1
+            if tokens == 1 and written > 1:
+                decodes += 1
+                context += computed
+            else:
+                work = work.with_chunk(computed - tokens, tokens)
+                chunks.append(self.records[int(request_id)].chunks)
+            if request.is_prefill_chunk:
+                sampled.append([])
+            else:
+                sampled.append([_STOP if written >= self._outputs[int(request_id)] else _TOKEN])
+        work = work._replace(decodes=decodes, context=work.context + context)
+
+        start = max(self.now, self._device_free)
+        sigma = self.profile.noise
+        noise = self._noise.lognormvariate(-(sigma**2) / 2, sigma)
+        self._device_free = start + (self.profile.seconds(work) * noise if work.tokens else _IDLE_STEP)
+        for spans in chunks:
+            spans.append((start, self._device_free))
+        self._preemptions += len(output.preempted_req_ids or ())
+        ids = list(output.num_scheduled_tokens)
+        result = ModelRunnerOutput(
+            req_ids=ids, req_id_to_index={i: n for n, i in enumerate(ids)}, sampled_token_ids=sampled
+        )
+        return Step(output, result, self._device_free)
+
+    def _finish(self, step: Step) -> None:
+        self.now = max(self.now, step.end)
+        if not self._kv_usage or self.now - self._kv_usage[-1][0] >= _KV_SAMPLE_EVERY:
+            self._kv_usage.append((self.now, self.scheduler.kv_cache_manager.usage))
+        for batch in self.scheduler.update_from_output(step.output, step.result).values():
+            for output in batch.outputs:
+                record = self.records[int(output.request_id)]
+                if output.new_token_ids:
+                    record.token_times.append(self.now)
+                    record.output_tokens += 1
+                if output.finish_reason is not None:
+                    del self.requests[output.request_id]
+                    record.outcome = Outcome.COMPLETED
+                    if output.finish_reason == FinishReason.ERROR:
+                        record.outcome, record.error = Outcome.REJECTED, str(output.stop_reason)

@@ -1,0 +1,94 @@
+"""A workload: when each request arrives, and how long its prompt and answer are."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ascend_serving.errors import UserError
+
+PREFIX_BLOCK = 512  # prompt tokens that one of Mooncake's hash ids stands for
+# Ordinary tokens in any vocabulary.
+_FIRST_TOKEN, _LAST_TOKEN = 32, 126
+
+
+@dataclass(frozen=True)
+class Trace:
+    arrivals: NDArray[np.float64]  # seconds, sorted, from 0
+    prompts: NDArray[np.int64]
+    outputs: NDArray[np.int64]
+    # Per request, ids of its leading blocks. Equal ids mean an equal prefix.
+    prefixes: list[list[int]] | None = None
+    prefix_block: int = PREFIX_BLOCK
+
+    def __len__(self) -> int:
+        return len(self.arrivals)
+
+    @property
+    def rate(self) -> float:
+        """Requests a second; infinite if all come at once."""
+        span = self.arrivals[-1]
+        return float((len(self) - 1) / span) if span else np.inf
+
+    def window(self, skip: int, count: int | None) -> "Trace":
+        if skip >= len(self):
+            raise UserError(f"The trace has {len(self)} requests. Give --skip less than that.")
+        part = slice(skip, None if count is None else skip + count)
+        return replace(
+            self,
+            arrivals=self.arrivals[part] - self.arrivals[skip],
+            prompts=self.prompts[part],
+            outputs=self.outputs[part],
+            prefixes=self.prefixes and self.prefixes[part],
+        )
+
+    def at_rate(self, rate: float) -> "Trace":
+        """The same bursts, stretched to this mean rate. Infinity queues everything at once."""
+        if self.rate == np.inf:
+            return replace(self, arrivals=np.arange(len(self)) / rate)
+        return replace(self, arrivals=self.arrivals * (self.rate / rate))
+
+    def scaled(self, prompt: float, output: float) -> "Trace":
+        return replace(
+            self,
+            prompts=np.maximum(1, np.rint(self.prompts * prompt)).astype(np.int64),
+            outputs=np.maximum(1, np.rint(self.outputs * output)).astype(np.int64),
+            prefix_block=max(1, round(self.prefix_block * prompt)),
+        )
+
+    def repeated(self, laps: int) -> "Trace":
+        """The trace run back to back. No lap shares a prefix with another."""
+        lap = len(self) / self.rate
+        prefixes = self.prefixes and [
+            [block * laps + i for block in blocks] for i in range(laps) for blocks in self.prefixes
+        ]
+        return replace(
+            self,
+            arrivals=np.concatenate([self.arrivals + i * lap for i in range(laps)]),
+            prompts=np.tile(self.prompts, laps),
+            outputs=np.tile(self.outputs, laps),
+            prefixes=prefixes,
+        )
+
+    def prompt_tokens(self, index: int, seed: int) -> list[int]:
+        """Random tokens that share exactly the prefixes that the trace says are shared."""
+
+        def draw(count: int, *key: int) -> list[int]:
+            generator = np.random.default_rng([seed, *key])
+            return generator.integers(_FIRST_TOKEN, _LAST_TOKEN, count).tolist()
+
+        length = int(self.prompts[index])
+        blocks = self.prefixes[index] if self.prefixes else []
+        tokens: list[int] = []
+        for block in blocks[: -(-length // self.prefix_block)]:
+            tokens += draw(self.prefix_block, 0, block % (1 << 64))
+        return tokens[:length] + draw(max(0, length - len(tokens)), 1, index)
+
+
+def synthetic(requests: int, seed: int) -> Trace:
+    """Chat-like traffic at 4 requests a second: slightly bursty, with long-tailed lengths."""
+    generator = np.random.default_rng(seed)
+    arrivals = np.cumsum(generator.gamma(0.7, 1 / (0.7 * 4), requests))
+    prompts = np.clip(generator.lognormal(6.6, 0.95, requests), 8, 16_000)
+    outputs = np.clip(generator.lognormal(5.0, 0.8, requests), 2, 2_000)
+    return Trace(arrivals - arrivals[0], prompts.astype(np.int64), outputs.astype(np.int64))

@@ -1,0 +1,53 @@
+"""`ascend-serving replay`: send a trace to a server and report."""
+
+import argparse
+import asyncio
+import os
+
+from ascend_serving.cli import workload
+
+
+def add_server_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--url", required=True, help="the server, such as http://127.0.0.1:8000")
+    parser.add_argument(
+        "--api-key", default=os.environ.get("OPENAI_API_KEY"), help="default: $OPENAI_API_KEY"
+    )
+
+
+def run(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="ascend-serving replay",
+        description="Send a trace to any OpenAI-compatible server, open loop, and report. "
+        "Exits 1 if no request completed.",
+    )
+    add = parser.add_argument
+    add("trace", metavar="TRACE", help="an Azure CSV or Mooncake JSONL file, or `synthetic`")
+    add_server_options(parser)
+    add("--model", help="default: the first that the server lists")
+    add("--rate", type=workload.positive, help="mean requests a second; inf sends all at once")
+    add("--timeout", type=workload.positive, default=600, metavar="S", help="cancel after S seconds")
+    workload.add_trace_options(parser)
+    workload.add_report_options(parser)
+    options = parser.parse_args(argv)
+
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from ascend_serving.bench.replay import Server, replay
+    from ascend_serving.bench.report import make_report
+
+    saved = workload.saved_reports(options)
+    trace = workload.load_trace(options.trace, options)
+    if options.rate:
+        trace = trace.at_rate(options.rate)
+    server = Server(options.url, options.model, options.api_key)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=2) as bar:
+        task = bar.add_task("Replaying", total=len(trace))
+        result = asyncio.run(
+            replay(trace, server, options.seed, options.timeout, lambda: bar.advance(task))
+        )
+    result.label = options.label or result.label
+    report = make_report(result, workload.target_of(options, result.switches))
+    workload.show_reports([report], saved, options)
+    return 0 if report.completed else 1

@@ -1,0 +1,120 @@
+"""The options that replay, simulate and plan share: the trace, the target and the report."""
+
+import argparse
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ascend_serving.errors import UserError
+from ascend_serving.scheduler.job import Target
+
+if TYPE_CHECKING:
+    from ascend_serving.bench.report import Report
+    from ascend_serving.bench.trace import Trace
+
+_SYNTHETIC_REQUESTS = 500
+_MAX_COUNT = 10_000_000
+_MAX_SCALE = 100
+
+
+def positive(text: str) -> float:
+    try:
+        if float(text) > 0:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} should be a number above 0")
+
+
+def _scale(text: str) -> float:
+    if positive(text) > _MAX_SCALE:
+        raise argparse.ArgumentTypeError(f"{text!r} should be at most {_MAX_SCALE}")
+    return float(text)
+
+
+def whole(text: str, least: int = 0) -> int:
+    if not (text.isdecimal() and least <= int(text) <= _MAX_COUNT):
+        raise argparse.ArgumentTypeError(f"{text!r} should be a whole number, {least} to {_MAX_COUNT}")
+    return int(text)
+
+
+def count(text: str) -> int:
+    return whole(text, least=1)
+
+
+def add_trace_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("trace and target").add_argument
+    add("--requests", type=count, metavar="N", help="use only N requests")
+    add("--skip", type=whole, default=0, metavar="N", help="leave out the first N requests")
+    add("--prompt-scale", type=_scale, default=1, metavar="X", help="multiply prompt lengths")
+    add("--output-scale", type=_scale, default=1, metavar="X", help="multiply output lengths")
+    add("--seed", type=whole, default=0, help="seeds prompts, noise and the synthetic trace")
+    add("--ttft-ms", type=positive, metavar="MS", help="the target (default: the launch's slo)")
+    add("--tpot-ms", type=positive, metavar="MS", help="the target (default: the launch's slo)")
+
+
+def add_report_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("report").add_argument
+    add("--label", help="the run's name in reports")
+    add("--json", action="store_true", help="print JSON in place of the table")
+    add("--output", type=writable, metavar="FILE", help="save the report as JSON")
+    add("--html", type=writable, metavar="FILE", help="write one self-contained page")
+    add("--compare", type=Path, action="append", default=[], metavar="FILE", help="add a saved report")
+
+
+def writable(text: str) -> Path:
+    """Checked before the run, so that its result is not lost."""
+    path = Path(text)
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"cannot write {text}. Name a file in a folder that exists")
+    return path
+
+
+def load_trace(name: str, options: argparse.Namespace) -> "Trace":
+    from ascend_serving.bench.trace import synthetic
+    from ascend_serving.bench.trace_file import read_trace
+
+    if name == "synthetic" and not Path(name).exists():
+        trace = synthetic(options.skip + (options.requests or _SYNTHETIC_REQUESTS), options.seed)
+    else:
+        for written in (getattr(options, "output", None), getattr(options, "html", None)):
+            if written and written.resolve() == Path(name).resolve():
+                raise UserError(f"The report would overwrite the trace {name}. Name another file.")
+        trace = read_trace(Path(name))
+    trace = trace.window(options.skip, options.requests)
+    return trace.scaled(options.prompt_scale, options.output_scale)
+
+
+def target_of(options: argparse.Namespace, switches: dict[str, object]) -> Target:
+    def seconds(name: str) -> float:
+        return float(str(getattr(options, name) or switches.get(name) or math.inf)) / 1000
+
+    return Target(seconds("ttft_ms"), seconds("tpot_ms"))
+
+
+def saved_reports(options: argparse.Namespace) -> list["Report"]:
+    from ascend_serving.bench.report import read_reports
+
+    return [report for path in options.compare for report in read_reports(path)]
+
+
+def show_reports(
+    reports: Sequence["Report"], saved: Sequence["Report"], options: argparse.Namespace
+) -> None:
+    from rich.console import Console
+
+    from ascend_serving.bench.report import as_table, to_json
+
+    if options.output:
+        options.output.write_text(to_json(reports))
+    if options.json:
+        print(to_json(reports))
+    else:
+        for report in (*saved, *reports):
+            Console().print(as_table(report))
+    if options.html:
+        from ascend_serving.bench.page import render_page
+
+        options.html.write_text(render_page([*reports, *saved]), encoding="utf-8")

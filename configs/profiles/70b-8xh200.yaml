@@ -1,0 +1,11 @@
+version: 1
+name: 70B on eight H200
+source: rough estimates from data sheets and published figures, not measured
+floor_ms: 10
+base_ms: 4.4
+token_us: 44
+context_ns: 13
+pair_ns: 0.64
+tile: 1
+kv_tokens: 2700000
+block_size: 16
