@@ -17,3 +17,28 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
     """The norm of `x + residual`, and that sum: the next layer's residual."""
     total = x + residual
     return rms_norm(total, weight, eps), total
+
+
+def rms_norm_npu(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if x.numel() == 0:
+        return torch.empty_like(x)
+    return torch.ops.npu.npu_rms_norm(x, weight, eps)[0]
+
+
+def add_rms_norm_npu(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    if x.numel() == 0:
+        return torch.empty_like(x), torch.empty_like(x)
+    normed, _, total = torch.ops.npu.npu_add_rms_norm(x, residual, weight, eps)
+    return normed, total
+
+
+def rms_norm_cuda(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return torch.ops.ascend_serving.rms_norm(x, weight, eps)
+
+
+def add_rms_norm_cuda(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    return torch.ops.ascend_serving.add_rms_norm(x, residual, weight, eps)

@@ -2,8 +2,7 @@
 
 `query` and `key` are `[tokens, heads * head_size]`. Row p of `cos_sin` holds the cosines, then the
 sines, of position p; if it is narrower than a head, the rest of each head passes through. `neox`
-pairs element i with i + half, otherwise neighbours pair up. A device may rotate in place, so use
-only the returned tensors.
+pairs element i with i + half, otherwise neighbours pair up. The inputs are not changed.
 """
 
 import torch
@@ -24,3 +23,33 @@ def rope(
     a, b = heads[..., first], heads[..., second]
     heads[..., first], heads[..., second] = a * cos - b * sin, b * cos + a * sin
     return both[:, : query.shape[-1]], both[:, query.shape[-1] :]
+
+
+def rope_npu(
+    positions: Tensor, query: Tensor, key: Tensor, cos_sin: Tensor, head_size: int, neox: bool
+) -> tuple[Tensor, Tensor]:
+    return torch.ops.ascend_serving.rope_npu(positions, query, key, cos_sin, head_size, neox)
+
+
+def rope_cuda(
+    positions: Tensor, query: Tensor, key: Tensor, cos_sin: Tensor, head_size: int, neox: bool
+) -> tuple[Tensor, Tensor]:
+    return torch.ops.ascend_serving.rope(positions, query, key, cos_sin, head_size, neox)
+
+
+def rotate_with_atb(
+    positions: Tensor, query: Tensor, key: Tensor, cos_sin: Tensor, head_size: int, neox: bool
+) -> tuple[Tensor, Tensor]:
+    """The body of `rope_npu`. The NPU's op works in place, on dense and wholly rotary heads."""
+    import torch_npu
+
+    width = cos_sin.shape[-1]
+    results = [x.clone(memory_format=torch.contiguous_format) for x in (query, key)]
+    if len(positions):
+        parts = [x.unflatten(-1, (-1, head_size))[..., :width] for x in results]
+        dense = [part.contiguous().flatten(1) for part in parts]
+        torch_npu._npu_rotary_embedding(positions, *dense, width, cos_sin, neox)
+        if width < head_size:
+            for part, rotated in zip(parts, dense, strict=True):
+                part.copy_(rotated.view_as(part))
+    return results[0], results[1]

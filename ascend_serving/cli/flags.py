@@ -56,11 +56,15 @@ def prepare_environment(on_npu: bool) -> None:
         os.environ["VLLM_PLUGINS"] = ",".join(sorted((names | wanted) - unwanted - {""}))
 
 
-def prepare_for_reading() -> None:
-    """For commands that only read a line: no device is touched, and stdout is left to them."""
-    os.environ["ASCEND_SERVING_DEVICE"] = "cpu"
+def keep_stdout_clean() -> None:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+
+
+def prepare_for_reading() -> None:
+    """For commands that only read a line: no device is touched."""
+    os.environ["ASCEND_SERVING_DEVICE"] = "cpu"
+    keep_stdout_clean()
     prepare_environment(on_npu=False)
 
 

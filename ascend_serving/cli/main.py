@@ -9,6 +9,7 @@ from ascend_serving.errors import UserError
 COMMANDS = {
     "serve": "run the OpenAI-compatible server",
     "check": "resolve a launch line without weights or a device",
+    "doctor": "show the device, the versions, and each op's self-check and speed",
     "replay": "send a trace to an OpenAI-compatible server and report",
 }
 

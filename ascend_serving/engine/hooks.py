@@ -12,9 +12,11 @@ from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.launch import resolve
 from ascend_serving.config.schema import SchedulerKeys, is_ours, read_request_keys
 from ascend_serving.config.source import read_additional_config
-from ascend_serving.engine import seams
+from ascend_serving.engine import seams, worker
 from ascend_serving.engine.arguments import apply_launch, read_line
 from ascend_serving.engine.carrier import attach, launch_of
+from ascend_serving.engine.coverage import switched_off
+from ascend_serving.errors import UserError
 from ascend_serving.engine.summary import as_table, summarise
 from ascend_serving.ops.device import Choice, Device, DeviceError, select_device
 from ascend_serving.scheduler.settings import OrderName
@@ -30,6 +32,7 @@ def install() -> None:
     seams.wrap(EngineArgs, "from_cli_args")(_from_cli_args)
     seams.wrap(EngineArgs, "create_engine_config")(_create_engine_config)
     seams.on_request_params(validate_request)
+    worker.install()
 
 
 def _add_cli_args(original: Any, parser: Any) -> Any:
@@ -81,10 +84,11 @@ def _create_engine_config(
         if not _concerns_us(args):
             return original(args, usage_context, *more, **kwargs)
         seams.check()
+        switched_off()  # refuses a bad value before any weights load
         choice = _serving_device()
         line = read_line(args, choice.device, usage_context)
         launch = resolve(line)
-    except (LaunchError, DeviceError) as error:
+    except (UserError, DeviceError) as error:
         if not getattr(args, "from_command_line", False):
             raise
         print(error, file=sys.stderr)

@@ -59,6 +59,7 @@ class TorchCpuPlatform(CpuPlatform):
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "ascend_serving.engine.cpu.worker.TorchCpuWorker"
         vllm_config.compilation_config.mode = CompilationMode.NONE
+        vllm_config.compilation_config.custom_ops = ["none"]  # they would call missing kernels
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
 
         executor = parallel.distributed_executor_backend

@@ -1,0 +1,130 @@
+"""What `doctor` finds: the device, the versions, the plugin, and each op's check and speed."""
+
+import platform
+from functools import partial
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from ascend_serving.engine.coverage import SWITCH, switched_off
+from ascend_serving.engine.plugin import NAME, is_allowed
+from ascend_serving.ops.benchmark import seconds_per_call
+from ascend_serving.ops.device import (
+    Device,
+    DeviceError,
+    installed_version,
+    select_device,
+    version_mismatches,
+)
+from ascend_serving.ops.registry import BACKENDS, Function, implementation
+from ascend_serving.ops.selfcheck import EPS, Case, qwen_cases, self_check
+
+FORMAT_VERSION = 1
+_PACKAGES = (
+    "ascend-serving", "vllm", "torch", "transformers", "triton",
+    "vllm-ascend", "torch-npu", "triton-ascend",
+)  # fmt: skip
+_TIMED_TOKENS = 256
+
+
+def examine_machine() -> dict[str, Any]:
+    """All that can be told before vLLM is imported."""
+    problems = version_mismatches()
+    vllm = installed_version("vllm") or "none"
+    if not vllm.startswith("0.23."):
+        problems.append(f"vLLM is {vllm}, and this release supports 0.23. Install vLLM 0.23.")
+    fit = not problems
+
+    registered = NAME in metadata.entry_points(group="vllm.general_plugins").names
+    if not registered:
+        problems.append("vLLM cannot find the plugin. Install this package with pip.")
+    elif not is_allowed(NAME):
+        problems.append(
+            f"VLLM_PLUGINS leaves out {NAME}, so `vllm serve` and `vllm.LLM` ignore our keys. "
+            "Add it to the list, or use `ascend-serving serve`."
+        )
+
+    device: dict[str, Any] = {"selected": None}
+    try:
+        choice = select_device()
+        module = torch.get_device_module(choice.device.value)
+        cards = range(0 if choice.device is Device.CPU else module.device_count())
+        names = [module.get_device_name(card) for card in cards]
+        device = {"selected": choice.device.value, "reason": choice.reason, "cards": names}
+    except (DeviceError, RuntimeError) as error:
+        problems.append(str(error))
+    return {
+        "version": FORMAT_VERSION,
+        "system": f"{platform.platform()}, Python {platform.python_version()}",
+        "device": device,
+        "versions": {package: installed_version(package) for package in _PACKAGES},
+        "versions_fit": fit,
+        "plugin_loads": registered and is_allowed(NAME),
+        "ops": {},
+        "problems": problems,
+    }
+
+
+def examine_ops(device: Device, on: str) -> tuple[dict[str, Any], list[str]]:
+    ops, problems = {}, []
+    for case in qwen_cases(torch.bfloat16):
+        ours = implementation(case.op, device)
+        fault = self_check(case, ours, on)
+        if fault:
+            problems.append(f"{case.op} failed its self-check: {fault}. The vendor's is used.")
+        entry: dict[str, Any] = {
+            "implementation": "vendor" if fault or switched_off() else BACKENDS[device],
+            "self_check": fault or "passed",
+            "ours_us": None if fault else _microseconds(ours, case, on),
+            "vendor_us": None,
+        }
+        try:
+            entry["vendor_us"] = _microseconds(_vendor_layer(case, device, on), case, on)
+        except Exception as error:  # outside a worker, a vendor's layer may lack its context
+            entry["vendor_error"] = f"{type(error).__name__}: {error}"
+        if switched_off():
+            entry["implementation"] += f" ({SWITCH} is off)"
+        ops[case.op] = entry
+    return ops, problems
+
+
+def _microseconds(function: Function, case: Case, on: str) -> float:
+    with torch.inference_mode():
+        return round(seconds_per_call(partial(function, *case.inputs(_TIMED_TOKENS, on)), on) * 1e6, 1)
+
+
+def _vendor_layer(case: Case, device: Device, on: str) -> Function:
+    """What would run in our op's place, with our op's signature."""
+    from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
+    from vllm.model_executor.layers.activation import SiluAndMul
+    from vllm.model_executor.layers.layernorm import RMSNorm
+    from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+
+    if device is Device.NPU:
+        return _ascend_function(case)
+    config = VllmConfig(compilation_config=CompilationConfig(mode=0, custom_ops=["all"]))
+    config.kernel_config.ir_op_priority.set_default()
+    with set_current_vllm_config(config):
+        if case.op == "swiglu":
+            return SiluAndMul()
+        if case.op == "rope":
+            rope = RotaryEmbedding(case.width, case.width, 4096, 1e6, True, case.dtype).to(on)
+            return lambda positions, query, key, *_: rope(positions, query, key)
+        norm = RMSNorm(case.width, EPS, dtype=case.dtype).to(on)
+        return lambda *inputs: norm(*inputs[:-2])
+
+
+def _ascend_function(case: Case) -> Function:
+    """vllm-ascend's layers need a running worker, so time the ops that they call."""
+    from vllm_ascend.ops.rotary_embedding import rope_forward_oot
+    from vllm_ascend.ops.triton.triton_utils import init_device_properties_triton
+    from vllm_ascend.utils import enable_custom_op
+
+    if case.op == "rope":
+        init_device_properties_triton()
+        return lambda p, q, k, table, size, neox: rope_forward_oot(p, q, k, table, size, size, neox)
+    if case.op == "add_rms_norm" and enable_custom_op():
+        fused = torch.ops._C_ascend.npu_add_rms_norm_bias
+        return lambda x, residual, weight, eps: fused(x, residual, weight, None, eps)
+    return getattr(torch.ops.npu, f"npu_{case.op}")
