@@ -34,7 +34,10 @@ class TorchCpuWorker(CPUWorker):
         # vLLM compiles parts of its sampler, which would stall a request and need a C++ compiler.
         torch.compiler.set_stance("force_eager")
         if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(int(os.environ.get("XT", "2")))
+            # Leave the API process a core, unless that would halve the model's.
+            cores = len(os.sched_getaffinity(0))
+            share = (cores - (cores > 2)) // self.parallel_config.world_size
+            torch.set_num_threads(max(1, min(torch.get_num_threads(), share)))
         super().init_device()
 
     def load_model(self, **kwargs: Any) -> None:

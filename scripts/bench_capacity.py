@@ -1,0 +1,281 @@
+"""Every simulated figure in docs/benchmarks.md: ours against vLLM's scheduler at its best budget.
+
+    python scripts/bench_capacity.py TRACE_FOLDER [--only capacity,strict,...] [--skip N]
+
+The folder holds azure2023_conv.csv, azure2023_code.csv and mooncake_conversation.jsonl.
+"""
+
+import argparse
+import json
+import math
+import statistics
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ascend_serving.cli.flags import parse_line, prepare_for_reading
+
+prepare_for_reading()
+
+import numpy as np  # noqa: E402
+
+from ascend_serving.bench.capacity import highest_rate, long_run, worst_wait  # noqa: E402
+from ascend_serving.bench.page import capacity_figure  # noqa: E402
+from ascend_serving.bench.profile import read_profile  # noqa: E402
+from ascend_serving.bench.replica import Replica, make_replica  # noqa: E402
+from ascend_serving.bench.report import Report, make_report  # noqa: E402
+from ascend_serving.bench.run import Outcome, Run  # noqa: E402
+from ascend_serving.bench.simulate import Simulation  # noqa: E402
+from ascend_serving.bench.trace import Trace  # noqa: E402
+from ascend_serving.bench.trace_file import read_trace  # noqa: E402
+from ascend_serving.scheduler.job import Target  # noqa: E402
+
+BUDGETS = (512, 768, 1024, 384, 256, 1536, 2048, 4096, 8192)
+NO_QUEUE_LIMITS = {"max_queued_requests": 10**9, "max_queued_tokens": 10**12, "max_wait_ms": 1e12}
+WORKLOADS = {
+    "conv": ("azure2023_conv.csv", 1500, "8b-910b", Target(2, 0.05), False, 6.0),
+    "code": ("azure2023_code.csv", 1500, "8b-910b", Target(3, 0.05), False, 0.5),
+    "mooncake": ("mooncake_conversation.jsonl", 400, "8b-h100", Target(5, 0.05), True, 0.6),
+}
+
+
+@dataclass
+class Workload:
+    name: str
+    trace: Trace
+    profile: str
+    target: Target
+    caching: bool
+    guess: float
+    runs: dict[tuple[str, float], Report] = field(default_factory=dict)
+    baselines: dict[float, tuple[int, float]] = field(default_factory=dict)
+
+    def replica(self, *flags: str, kv_share: float = 1) -> Replica:
+        profile = read_profile(self.profile)
+        profile = profile.model_copy(update={"kv_tokens": int(profile.kv_tokens * kv_share)})
+        caching = "--enable-prefix-caching" if self.caching else "--no-enable-prefix-caching"
+        return make_replica(parse_line(["model", caching, *flags]), profile)
+
+    def vllm(self, budget: int, **options: Any) -> Replica:
+        return self.replica("--max-num-batched-tokens", str(budget), **options)
+
+    def ours(self, slo: bool = True, kv_share: float = 1, **more: Any) -> Replica:
+        keys = {"enabled": True, "chunked_prefill_enabled": True, "constraints": "engine"}
+        keys["overload"] = NO_QUEUE_LIMITS
+        if slo:
+            keys["slo"] = {"ttft_ms": self.target.ttft * 1e3, "tpot_ms": self.target.tpot * 1e3} | more
+        config = json.dumps({"ascend_scheduler_config": keys})
+        return self.replica("--additional-config", config, kv_share=kv_share)
+
+    def run(self, replica: Replica, rate: float) -> Run:
+        return Simulation(self.trace.at_rate(rate), replica).run()
+
+    def report(self, replica: Replica, rate: float) -> Report:
+        key = (f"{replica.switches}{replica.profile.kv_tokens}", rate)
+        if key not in self.runs:
+            self.runs[key] = make_report(self.run(replica, rate), self.target)
+        return self.runs[key]
+
+    def capacity(self, replica: Replica, share: float, guess: float) -> float:
+        return highest_rate(lambda rate: self.report(replica, rate).attainment >= share, guess)
+
+    def baseline(self, share: float) -> tuple[int, float]:
+        """The best budget and its capacity. Another is searched only if it beats the best so far."""
+        if share not in self.baselines:
+            best = (BUDGETS[0], self.capacity(self.vllm(BUDGETS[0]), share, self.guess))
+            for budget in BUDGETS[1:]:
+                above = best[1] * 1.01 or self.guess
+                if not best[1] or self.report(self.vllm(budget), above).attainment >= share:
+                    rate = self.capacity(self.vllm(budget), share, above)
+                    best = max(best, (budget, rate), key=lambda pair: pair[1])
+            self.baselines[share] = best
+        return self.baselines[share]
+
+    def describe(self, replica: Replica, rate: float) -> str:
+        long = long_run(self.trace.at_rate(rate), replica, self.target)
+        held = "can be held" if long.holds else f"cannot be held: {long.excess:.1%} excess"
+        return f"{rate:.3f}/s (worst wait {self.report(replica, rate).ttft_ms.max / 1e3:.0f} s, {held})"
+
+
+def say(work: Workload, text: str) -> None:
+    print(f"{work.name:<9}{text}", flush=True)
+
+
+def compare_capacity(work: Workload, share: float) -> float:
+    budget, base = work.baseline(share)
+    ours = work.capacity(work.ours(), share, base * 1.5 or work.guess)
+    if not base or not ours:
+        say(work, f"at {share:.0%}: vLLM {base:.3f}/s, ours {ours:.3f}/s")
+        return math.nan
+    say(work, f"at {share:.0%}: vLLM (budget {budget}) {work.describe(work.vllm(budget), base)}")
+    say(work, f"at {share:.0%}: ours {work.describe(work.ours(), ours)} = {ours / base:.2f}x")
+    return ours / base
+
+
+def strict(work: Workload) -> None:
+    if not work.caching:
+        compare_capacity(work, 0.99)
+
+
+def sustained(work: Workload) -> None:
+    """What `plan` recommends: 90% within target on the last of three laps, and a steady queue."""
+    budget, base = work.baseline(0.9)
+    rates = []
+    for name, replica, guess in (("vLLM", work.vllm(budget), base), ("ours", work.ours(), base * 1.3)):
+        waits = {}
+
+        def passes(rate: float, replica: Replica = replica, waits: Any = waits) -> bool:
+            long = long_run(work.trace.at_rate(rate), replica, work.target)
+            waits[rate] = long.worst_wait
+            return long.holds and long.attainment >= 0.9
+
+        rates.append(highest_rate(passes, guess))
+        say(work, f"for ever: {name} {rates[-1]:.3f}/s (worst wait {waits[rates[-1]]:.0f} s)")
+    say(work, f"for ever: {rates[1] / rates[0]:.2f}x")
+
+
+def overload(work: Workload) -> None:
+    budget, base = work.baseline(0.9)
+    for factor in (0.9, 1.1, 1.2, 1.4, 1.7, 2):
+        work.report(work.vllm(budget), base * factor)
+    stock = [report for report in work.runs.values() if report.label == "vllm"]
+    peak = max(report.goodput_per_s for report in stock)
+    run = work.run(work.ours(), 2 * base)
+    goodput = make_report(run, work.target).goodput_per_s
+    # Goodput divides by the whole run, so it also counts the time taken to drain the late queue.
+    offered = run.attainment(work.target) * 2 * base
+    offered_peak = max(report.attainment * (report.rate or 0) for report in stock)
+    done = sum(record.outcome is Outcome.COMPLETED for record in run.records)
+    say(
+        work,
+        f"overload: goodput {goodput / peak:.2f}x vLLM's peak ({offered / offered_peak:.2f}x while "
+        f"requests arrive), {done} of {len(run.records)} finish, worst wait {worst_wait(run):.0f} s",
+    )
+
+
+def at_once(work: Workload, kv_share: float) -> tuple[Report, Report, Report]:
+    stock = [work.report(work.vllm(budget, kv_share=kv_share), math.inf) for budget in BUDGETS]
+    best = max(stock, key=lambda report: report.total_tokens_per_s)
+    plain, timed = (work.report(work.ours(slo, kv_share), math.inf) for slo in (False, True))
+    return best, plain, timed
+
+
+def throughput(work: Workload) -> None:
+    best, plain, timed = (report.total_tokens_per_s for report in at_once(work, 1))
+    say(work, f"all at once: {plain / best:.3f}x with no slo, {timed / best:.3f}x with one")
+
+
+def memory(work: Workload) -> None:
+    best, *ours = at_once(work, 0.2)
+    for name, report in zip(("no slo", "slo"), ours, strict=True):
+        say(
+            work,
+            f"a fifth of the KV, {name}: {report.preemptions} preemptions to vLLM's "
+            f"{best.preemptions}, {report.total_tokens_per_s / best.total_tokens_per_s:.3f}x "
+            f"throughput, {report.completed} to {best.completed} finish",
+        )
+
+
+def gaps(work: Workload) -> None:
+    if work.name == "conv":
+        _, base = work.baseline(0.9)
+        for factor in (0.25, 0.5, 0.75, 1):
+            report = work.report(work.ours(itl_ms=50), base * factor)
+            say(work, f"itl_ms 50 at {factor}x vLLM's capacity: p99 gap {report.itl_ms.p99:.1f} ms")
+
+
+def host_seconds(replica: Replica, running: int, waiting: int) -> float:
+    """The median real time of `schedule` plus `update_from_output`, once the seats are full."""
+    count = running + waiting
+    trace = Trace(np.zeros(count), np.full(count, 128), np.full(count, 10_000))
+    simulation = Simulation(trace, replica)
+    scheduler, spent = simulation.scheduler, []
+
+    def timed(method: Any) -> Any:
+        def call(*args: Any) -> Any:
+            start = time.perf_counter()
+            result = method(*args)
+            spent.append(time.perf_counter() - start)
+            return result
+
+        return call
+
+    with simulation.clock():
+        while len(scheduler.running) < running:
+            simulation.advance()
+        scheduler.schedule = timed(scheduler.schedule)
+        scheduler.update_from_output = timed(scheduler.update_from_output)
+        for _ in range(150):
+            simulation.advance()
+    return statistics.median(map(sum, zip(spent[::2], spent[1::2], strict=False)))
+
+
+def host(work: Workload) -> None:
+    if work.name == "conv":
+        cases = [(work.vllm(2048), 0), (work.ours(), 0), (work.ours(), 1000), (work.ours(), 10_000)]
+        rounds = [[host_seconds(replica, 256, queue) for replica, queue in cases] for _ in range(5)]
+        stock, ours, some, many = map(min, zip(*rounds, strict=True))
+        say(work, f"host time with 256 running: {ours / stock:.2f}x vLLM's {stock * 1e3:.2f} ms")
+        say(work, f"with 1,000 waiting: {some / stock:.2f}x; from there to 10,000: {many / some:.2f}x")
+
+
+def slowdown(work: Workload) -> None:
+    simulation = Simulation(work.trace.at_rate(work.guess / 2), work.ours())
+    samples = simulation.scheduler.planner.timeline.samples
+    with simulation.clock():
+        for _ in range(3000):
+            simulation.advance()
+        costs = ("floor_ms", "base_ms", "token_us", "context_ns", "pair_ns")
+        profile = simulation.profile
+        simulation.profile = profile.model_copy(update={c: 2 * getattr(profile, c) for c in costs})
+        samples.clear()
+        while len(samples) < 1000 and simulation.advance():
+            pass
+    errors = [abs(sample.predicted / sample.seconds - 1) for sample in samples]
+    means = np.convolve(errors, np.ones(20) / 20, "valid")
+    steps = np.flatnonzero(means > 0.1)[-1] + 20
+    say(work, f"device twice as slow: the 20-step mean error stays under 10% after {steps} steps")
+
+
+def plot(works: list[Workload], path: Path) -> None:
+    panels = {}
+    for work in works:
+        budget, base = work.baseline(0.9)
+        panels[f"{work.name}, {read_profile(work.profile).name}"] = [
+            work.report(replica, base * factor).model_copy(update={"label": label})
+            for label, replica in (("ascend-serving", work.ours()), (f"vLLM, budget {budget}", work.vllm(budget)))
+            for factor in (0.5, 1, 1.2, 1.4, 1.7, 2, 2.5, 3)
+        ]
+    capacity_figure(panels).savefig(path, metadata={"Software": None})
+
+
+def main() -> None:
+    sections = [strict, sustained, overload, throughput, memory, gaps, host, slowdown]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--only", default=",".join(["capacity", *(s.__name__ for s in sections)]))
+    parser.add_argument("--workloads", default=",".join(WORKLOADS))
+    parser.add_argument("--skip", type=int, default=0, help="use a later part of each trace")
+    parser.add_argument("--plot", type=Path, help="write the capacity plot here")
+    options = parser.parse_args()
+    only = options.only.split(",")
+
+    works, ratios = [], []
+    for name in options.workloads.split(","):
+        file, count, *rest = WORKLOADS[name]
+        work = Workload(name, read_trace(options.folder / file).window(options.skip, count), *rest)
+        works.append(work)
+        if "capacity" in only:
+            ratios.append(compare_capacity(work, 0.9))
+        for section in sections:
+            if section.__name__ in only:
+                section(work)
+    if ratios:
+        print(f"capacity, geometric mean: {math.prod(ratios) ** (1 / len(ratios)):.2f}x")
+    if options.plot:
+        plot(works, options.plot)
+
+
+if __name__ == "__main__":
+    main()
