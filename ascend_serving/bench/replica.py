@@ -52,6 +52,11 @@ class Replica:
             if value is not None and not name.startswith(("device", "graph"))
         }
 
+    @property
+    def warnings(self) -> list[str]:
+        launch = launch_of(self.config)
+        return launch.warnings if launch else []
+
     def new_scheduler(self) -> Any:
         cache = self.config.cache_config
         spec = FullAttentionSpec(

@@ -11,6 +11,9 @@ COMMANDS = {
     "check": "resolve a launch line without weights or a device",
     "doctor": "show the device, the versions, and each op's self-check and speed",
     "replay": "send a trace to an OpenAI-compatible server and report",
+    "simulate": "run a trace through the real schedulers on a virtual clock",
+    "plan": "find the rate one replica holds, the replicas needed, and the launch line",
+    "profile": "fit a step-cost profile to a running server",
 }
 
 

@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ from ascend_serving.errors import UserError
 from ascend_serving.scheduler.job import Target
 
 if TYPE_CHECKING:
+    from ascend_serving.bench.replica import Replica
     from ascend_serving.bench.report import Report
     from ascend_serving.bench.trace import Trace
 
@@ -118,3 +120,8 @@ def show_reports(
         from ascend_serving.bench.page import render_page
 
         options.html.write_text(render_page([*reports, *saved]), encoding="utf-8")
+
+
+def show_warnings(replica: "Replica") -> None:
+    for warning in replica.warnings:
+        print("Warning:", warning, file=sys.stderr)

@@ -24,7 +24,8 @@ def _status(core: Any, with_steps: bool) -> dict[str, Any]:
         "rejected": dict(scheduler.rejected),
     }
     if with_steps:
-        status["kv_blocks"] = scheduler.kv_cache_config.num_blocks
+        status["kv_tokens"] = scheduler.kv_cache_config.num_blocks * scheduler.block_size
+        status["overlapped"] = bool(scheduler.scheduler_config.async_scheduling)
         status["block_size"] = scheduler.block_size
         status["steps"] = [
             sample.work._asdict() | {"predicted": sample.predicted, "seconds": sample.seconds}

@@ -1,0 +1,47 @@
+"""`ascend-serving profile`: fit a step-cost profile to the steps that a server has just run."""
+
+import argparse
+import asyncio
+from typing import Any
+
+from ascend_serving.cli import workload
+from ascend_serving.cli.replay import add_server_options
+from ascend_serving.errors import UserError
+
+
+def run(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="ascend-serving profile",
+        description="Fit a profile for simulate and plan to the latest 2,048 steps of a server that "
+        "runs our scheduler. Send it typical traffic first, with `ascend-serving replay`.",
+    )
+    add_server_options(parser)
+    parser.add_argument("--output", type=workload.writable, metavar="FILE", help="default: print it")
+    parser.add_argument("--name", default="my device", help="the profile's name in reports")
+    options = parser.parse_args(argv)
+
+    import yaml
+
+    from ascend_serving.bench.profile import fit_profile
+    from ascend_serving.bench.replay import Server
+    from ascend_serving.scheduler.cost import Work
+
+    async def fetch() -> Any:
+        server = Server(options.url, api_key=options.api_key)
+        async with server.session() as session:
+            return await server.get_json(session, "/v1/ascend_serving/steps")
+
+    status = asyncio.run(fetch())
+    try:
+        steps = [(Work(*(s[f] for f in Work._fields)), s["seconds"]) for s in status["steps"]]
+        facts = {name: status[name] for name in ("kv_tokens", "block_size", "overlapped")}
+    except (LookupError, TypeError):
+        raise UserError(f"{options.url} is not an ascend-serving server. Check --url.") from None
+    source = f"fitted to {len(steps)} steps of a real engine"
+    profile = fit_profile(steps, name=options.name, source=source, **facts)
+    text = yaml.safe_dump(profile.model_dump(), sort_keys=False, allow_unicode=True)
+    if options.output:
+        options.output.write_text(text, encoding="utf-8")
+    else:
+        print(text, end="")
+    return 0

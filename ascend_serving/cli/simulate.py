@@ -1,0 +1,99 @@
+"""`ascend-serving simulate`: the real schedulers on a virtual clock."""
+
+import argparse
+import copy
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, TypeVar
+
+from ascend_serving.cli import workload
+from ascend_serving.cli.flags import command_parser, parse_line, prepare_for_reading, split_options
+
+if TYPE_CHECKING:
+    from ascend_serving.bench.profile import Profile
+    from ascend_serving.bench.replica import Replica
+
+T = TypeVar("T")
+DEFAULT_PROFILE = "8b-910b"
+
+
+def _list_of(read: Callable[[str], T]) -> Callable[[str], list[T]]:
+    return lambda text: [read(part.strip()) for part in text.split(",")]
+
+
+def _baseline(text: str) -> tuple[str, int | None]:
+    name, _, budget = text.partition(":")
+    if name not in ("vllm", "static"):
+        raise argparse.ArgumentTypeError(f"{text!r} should be vllm, vllm:BUDGET or static")
+    return name, workload.count(budget) if budget else None
+
+
+def split_trace(argv: list[str]) -> tuple[str, list[str]]:
+    """The trace comes first: among a line's unknown flags, argparse could not find it."""
+    if argv and not argv[0].startswith("-"):
+        return argv[0], argv[1:]
+    return "synthetic", argv
+
+
+def run(argv: list[str]) -> int:
+    parser = command_parser(
+        "simulate",
+        "[TRACE] [--profile P] [options] [launch flags]",
+        "Run a trace through the real scheduler that the launch flags select, on a virtual clock.\n"
+        "TRACE is an Azure CSV or Mooncake JSONL file. Without one, the traffic is synthetic.",
+    )
+    add = parser.add_argument
+    add("--profile", default=DEFAULT_PROFILE, metavar="P", help="a file, or a shipped profile's name")
+    add("--rate", type=_list_of(workload.positive), default=[None], metavar="R,...", help="mean requests a second; inf queues all at once")
+    add("--against", type=_list_of(_baseline), default=[], metavar="B,...", help="also run vllm, vllm:BUDGET or static batching")
+    add("--batch-limits", type=_list_of(workload.count), default=[None], metavar="N,...", help="run at each --max-num-seqs")
+    workload.add_trace_options(parser)
+    workload.add_report_options(parser)
+    trace_name, argv = split_trace(argv)
+    options, flags = split_options(parser, argv)
+
+    from rich.console import Console
+    from rich.progress import track
+
+    from ascend_serving.bench.profile import read_profile
+    from ascend_serving.bench.report import make_report
+
+    saved = workload.saved_reports(options)
+    profile = read_profile(options.profile)
+    trace = workload.load_trace(trace_name, options)
+    prepare_for_reading()
+
+    from ascend_serving.bench.simulate import Simulation
+
+    variants = list(_variants(parse_line(["stand-in", *flags]), profile, options))
+    workload.show_warnings(variants[0][1])
+    target = workload.target_of(options, variants[0][1].switches)
+    cases = [(*variant, rate) for variant in variants for rate in options.rate]
+    reports = []
+    console = Console(stderr=True)
+    for label, replica, static, rate in track(cases, "Simulating", console=console, transient=True, auto_refresh=False):
+        result = Simulation(trace.at_rate(rate) if rate else trace, replica, options.seed, static).run()
+        result.label = label
+        reports.append(make_report(result, target))
+    workload.show_reports(reports, saved, options)
+    return 0
+
+
+def _variants(
+    line: argparse.Namespace, profile: "Profile", options: argparse.Namespace
+) -> Iterator[tuple[str, "Replica", bool]]:
+    """The line and each baseline, at each batch limit: a label, a replica, and if it is static."""
+    from ascend_serving.bench.replica import make_replica
+
+    for seats in options.batch_limits:
+        suffix = f", {seats} seats" if seats else ""
+        own = copy.copy(line)
+        own.max_num_seqs = seats or line.max_num_seqs
+        replica = make_replica(own, profile)
+        yield (options.label or replica.switches["scheduler"]) + suffix, replica, False
+        for name, budget in options.against:
+            stock = copy.copy(own)
+            stock.additional_config, stock.scheduling_policy = {}, "fcfs"
+            stock.enable_prefix_caching = replica.switches["prefix_caching"]
+            stock.max_num_batched_tokens = budget
+            label = f"{name}:{budget}" if budget else name
+            yield label + suffix, make_replica(stock, profile), name == "static"
