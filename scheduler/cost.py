@@ -67,10 +67,13 @@ class _Curve:
             surprise = max(-_MAX_SURPRISE, min(_MAX_SURPRISE, seconds / predicted - 1))
             self.drift *= 1 + _DRIFT_RATE * surprise
             self.error += _ERROR_RATE * (abs(surprise) - self.error)
-        self.shape.add(features, seconds)
+        self.shape.add(features, seconds / self.drift)
         self.samples += 1
         if self.samples < _YOUNG_STEPS or self.samples % _REFIT_EVERY == 0:
+            # Old samples are restated at today's speed, so a change of speed leaves the shape be.
+            self.shape.rescale(self.drift)
             self.shape.fit()
+            self.drift = 1.0
 
 
 class CostModel:

@@ -27,6 +27,11 @@ class Regression:
         ]
         self._moments = [keep * old + a for old, a in zip(self._moments, row, strict=True)]
 
+    def rescale(self, factor: float) -> None:
+        """As if every value so far had been `factor` times as large."""
+        self._gram = [[entry / factor**2 for entry in line] for line in self._gram]
+        self._moments = [moment / factor for moment in self._moments]
+
     def fit(self) -> None:
         """Solve, and while a weight is negative, solve again without the worst feature."""
         active = [i for i, moment in enumerate(self._moments) if moment > 1e-9]

@@ -1,0 +1,89 @@
+"""The real scheduler under the simulator, with every step kept for inspection."""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from ascend_serving.bench.profile import read_profile
+from ascend_serving.bench.replica import make_replica
+from ascend_serving.bench.simulate import Simulation
+from ascend_serving.bench.trace import Trace
+from ascend_serving.cli.flags import parse_line
+
+SLO = {"ttft_ms": 2000, "tpot_ms": 50}
+MODES = {
+    "whole": {"chunked_prefill_enabled": False},
+    "chunked": {"chunk_size": 512},
+    "slo": {"slo": SLO},
+}
+
+
+@cache
+def _replica(flags, config, kv_tokens):
+    profile = read_profile("8b-910b").model_copy(update={"kv_tokens": kv_tokens})
+    line = parse_line(["model", "--no-enable-prefix-caching", *flags.split(), "--additional-config", config])
+    return make_replica(line, profile)
+
+
+def ours(flags="", kv_tokens=310_000, **keys):
+    keys = {"enabled": True, "chunked_prefill_enabled": True, "constraints": "engine"} | keys
+    return _replica(flags, json.dumps({"ascend_scheduler_config": keys}), kv_tokens)
+
+
+def stock(flags="", kv_tokens=310_000):
+    return _replica(flags, "{}", kv_tokens)
+
+
+def trace(*rows, prefixes=None):
+    """Each row is an arrival time, a prompt length and an output length."""
+    arrivals, prompts, outputs = zip(*rows, strict=True)
+    return Trace(np.array(arrivals, float), np.array(prompts), np.array(outputs), prefixes)
+
+
+@dataclass
+class Seen:
+    tokens: dict
+    preempted: set
+
+
+class Watched(Simulation):
+    """`on_request` may change each request before the scheduler sees it."""
+
+    def __init__(self, *args, on_request=lambda request: None, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.steps = []
+        self._on_request = on_request
+        self._free_at_start = self.scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+
+    def _request(self, index, record):
+        request = super()._request(index, record)
+        self._on_request(request)
+        return request
+
+    def _execute(self, output):
+        assert len(self.steps) < 200_000, "the scheduler is stuck"
+        tokens = {int(i): n for i, n in output.num_scheduled_tokens.items()}
+        self.steps.append(Seen(tokens, {int(i) for i in output.preempted_req_ids}))
+        return super()._execute(output)
+
+    def until(self, condition):
+        with self.clock():
+            while not condition():
+                assert self.advance(), "it ended first"
+
+    def steps_of(self, request):
+        return [i for i, step in enumerate(self.steps) if request in step.tokens]
+
+    def assert_nothing_held(self):
+        scheduler, policy = self.scheduler, self.scheduler.planner
+        assert scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == self._free_at_start
+        assert scheduler.get_request_counts() == (0, 0) and not scheduler.requests
+        assert not (policy.waiting or policy.prefilling or policy.decoding or policy.backlog.tokens)
+
+
+def watch(*args, **kwargs):
+    simulation = Watched(*args, **kwargs)
+    simulation.result = simulation.run()
+    return simulation

@@ -1,0 +1,49 @@
+"""For owners of a card: `pytest -m npu` or `pytest -m cuda`. Skipped everywhere else."""
+
+import pytest
+import torch
+
+from ascend_serving.ops.device import Device
+from ascend_serving.ops.registry import implementation
+from tests.models import write_model
+from tests.op_cases import assert_agrees, assert_compiles, each_case, each_op
+from tests.test_generation import reference, run_engine
+
+pytestmark = pytest.mark.parametrize(
+    "card", [pytest.param("npu", marks=pytest.mark.npu), pytest.param("cuda", marks=pytest.mark.cuda)]
+)
+
+
+@each_case
+def test_ops_agree_with_the_reference(card, case):
+    if (card, case.op, case.dtype) == ("npu", "rope", torch.float32):
+        pytest.skip("the NPU's rotary op takes half precision only; the vendor's layer serves")
+    assert_agrees(case, Device(card), card)
+
+
+@each_op
+def test_ops_survive_torch_compile(card, case):
+    assert_compiles(case, Device(card), card)
+
+
+@each_op
+def test_ops_survive_graph_capture(card, case):
+    function, inputs = implementation(case.op, Device(card)), case.inputs(8, card)
+    module = torch.get_device_module(card)
+    function(*inputs)
+    graph = module.NPUGraph() if card == "npu" else module.CUDAGraph()
+    with module.graph(graph):
+        captured = function(*inputs)
+    inputs[case.op == "rope"].mul_(-0.5)
+    graph.replay()
+    torch.testing.assert_close(captured, function(*inputs))
+
+
+def test_a_short_generation(card, tmp_path, pytestconfig):
+    model = write_model(tmp_path, "Qwen2")
+    jobs = [(model, "slo", {"dtype": "float16"})]
+    (result,), log = run_engine(jobs, pytestconfig.rootpath)
+    assert f"Ops on {card}" in log and "failed its self-check" not in log
+    # Half precision drifts from fp32 at some point, so compare how the answers begin.
+    pairs = zip(result["tokens"], reference(model), strict=True)
+    assert sum(ours[:3] == theirs[:3] for ours, theirs in pairs) >= 5

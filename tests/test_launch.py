@@ -1,0 +1,162 @@
+import json
+from pathlib import Path
+
+import pytest
+from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
+
+from ascend_serving.cli.check import check_line
+from ascend_serving.cli.flags import parse_line
+from ascend_serving.config.errors import LaunchError
+from ascend_serving.config.source import preset_names, read_additional_config
+from ascend_serving.engine import seams
+from ascend_serving.engine.carrier import launch_of
+from ascend_serving.ops.device import Device
+from tests.launch_lines import ACCEPTED, CHUNKING, ON, REFUSED, G, S, T, line
+from tests.models import write_config
+
+
+def check(model, flags, device=Device.NPU):
+    return check_line([model, *flags], device)
+
+
+@pytest.mark.parametrize("case", ACCEPTED.values(), ids=ACCEPTED)
+def test_accepted(qwen, case):
+    result = check(qwen, case.flags)
+    assert result["errors"] == []
+    assert (result["scheduler"], result["chunked_prefill"]) == (case.scheduler, case.chunking)
+    assert result["graph_mode"] == case.graph
+    assert case.budget in (None, result["max_num_batched_tokens"])
+    assert set(case.captures) <= set(result["graph_capture_sizes"] or ())
+    for words in case.warns:
+        assert any(words in warning for warning in result["warnings"])
+
+
+@pytest.mark.parametrize(("flags", "reasons"), REFUSED.values(), ids=REFUSED)
+def test_refused_with_every_reason(qwen, flags, reasons):
+    errors = check(qwen, flags)["errors"]
+    assert len(errors) == len(reasons)
+    for error, words in zip(errors, reasons, strict=True):
+        assert all(word in error for word in words), error
+
+
+def test_quantised_kv_in_the_checkpoint_is_refused_by_file(tmp_path):
+    (tmp_path / "quant_model_description.json").write_text('{"kv_cache_type": "C8"}')
+    flags = line({S: CHUNKING}, 4096, flags="--quantization ascend")
+    (error,) = check(write_config(tmp_path), flags)["errors"]
+    assert "quant_model_description.json" in error
+
+
+def test_another_family_starts_with_a_warning(tmp_path):
+    result = check(write_config(tmp_path, "Llama"), line({S: CHUNKING}, 4096))
+    assert any("Qwen family" in warning for warning in result["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"slo": {"ttft_ms": 1, "tpot_ms": 1}}, "slo"),
+        (ON | {"chunk_size": 512}, "chunk_size"),
+        (ON | {"tenants": {"*": {"weight": 2}}}, "tenants"),
+        (ON | {"cache": {"eviction": "weighted"}}, "cache"),
+        (ON | {"policy": "priority"}, "policy"),
+        (ON | {"overload": {"late_share": 0.5}}, "late_share"),
+    ],
+)
+def test_a_key_without_effect_is_named(qwen, keys, named):
+    assert any(named in warning for warning in check(qwen, line({S: keys}, 4096))["warnings"])
+
+
+def test_graph_mode_on_the_cpu_is_a_notice(qwen):
+    result = check(qwen, line({T: ON}, 4096), Device.CPU)
+    assert not result["graph_mode"]
+    assert any("eagerly" in warning for warning in result["warnings"])
+
+
+@pytest.mark.parametrize(("parallel", "most"), [(1, 1800 // 65), (4, 1760 // (65 * 3))])
+def test_capture_sizes_fit_the_npus_streams(tmp_path, parallel, most):
+    model = write_config(tmp_path, num_hidden_layers=64)
+    flags = line({G: ON | {"graph_batch_sizes": [20]}}, 4096, flags=f"--max-num-seqs 300 -tp {parallel}")
+    sizes = check(model, flags)["graph_capture_sizes"]
+    assert len(sizes) == most
+    assert {1, 20, 300} <= set(sizes)
+    assert len(check(model, flags, Device.CUDA)["graph_capture_sizes"]) > most
+
+
+def test_the_users_graph_settings_win(qwen, monkeypatch):
+    own = check(qwen, line({T: ON}, 4096, flags='-cc {"cudagraph_capture_sizes":[3]}'))
+    assert own["graph_mode"] and own["graph_capture_sizes"] is None
+    assert any("--compilation-config" in warning for warning in own["warnings"])
+    assert not check(qwen, line({T: ON}, 4096, flags='-cc {"cudagraph_mode":"NONE"}'))["graph_mode"]
+    monkeypatch.setenv("ASCEND_LAUNCH_BLOCKING", "1")
+    assert not check(qwen, line({T: ON}, 4096))["graph_mode"]
+
+
+def test_engine_config_is_steered_and_cleaned(qwen):
+    given = {S: CHUNKING, "xlite_graph_config": {"enabled": False}}
+    args = EngineArgs(model=qwen, additional_config=given, scheduling_policy="priority")
+    config = args.create_engine_config()
+    assert config.scheduler_config.get_scheduler_cls().__name__ == "AscendScheduler"
+    assert config.scheduler_config.policy == "fcfs"
+    assert config.additional_config == {"xlite_graph_config": {"enabled": False}}
+    assert not config.cache_config.enable_prefix_caching
+    # The buffers are sized to a step, not to the documented budget.
+    assert (config.scheduler_config.max_num_batched_tokens, launch_of(config).budget) == (2048, 131072)
+    assert S in args.additional_config
+
+
+def test_without_our_keys_nothing_changes(qwen):
+    namespace = parse_line([qwen, *line({"theirs": 1}, 4096)])
+    config = AsyncEngineArgs.from_cli_args(namespace).create_engine_config()
+    assert config.scheduler_config.scheduler_cls is None
+    assert config.additional_config == {"theirs": 1}
+    assert launch_of(config) is None and namespace.middleware == []
+
+
+def test_llm_raises_where_a_command_exits(qwen):
+    from vllm import LLM
+
+    with pytest.raises(LaunchError, match="4864 or 5120"):
+        LLM(qwen, max_model_len=4096, max_num_batched_tokens=5000, additional_config={S: CHUNKING})
+
+
+def test_a_missing_private_name_is_named(monkeypatch):
+    monkeypatch.delattr("vllm.v1.core.sched.scheduler.Scheduler._mamba_block_aligned_split")
+    with pytest.raises(LaunchError, match="_mamba_block_aligned_split"):
+        seams.check()
+
+
+@pytest.mark.parametrize("preset", preset_names())
+def test_presets_pass(qwen, preset):
+    assert check(qwen, line(f"@{preset}", 8192))["errors"] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.json", json.dumps({S: ON}).encode("utf-8-sig")),
+        ("a.json", json.dumps({S: ON}).encode("utf-16")),
+        ("a.YML", f"# mine\r\n{S}:\r\n  enabled: true\r\n".encode("utf-8-sig")),
+    ],
+)
+def test_launch_files(tmp_path, name, data):
+    (tmp_path / name).write_bytes(data)
+    assert read_additional_config(f"@{tmp_path / name}") == {S: ON}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a: [1", "not valid YAML"),
+        ("- 1", "must be an object"),
+        ("a: 1\na: 2", "twice"),
+        ("a: &a [*a]", "nested"),
+        ("a: " + "[" * 5000 + "]" * 5000, "nested"),
+        ("#" * (1 << 21), "over 1 MiB"),
+        ("".join(f"k{i}: &k{i} [{f'*k{i - 1},' * 9 if i else 1}]\n" for i in range(9)), "values"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_bad_launch_files(tmp_path, text, cause):
+    Path(tmp_path, "bad.yaml").write_text(text)
+    with pytest.raises(LaunchError, match=cause):
+        read_additional_config(f"@{tmp_path}/bad.yaml")
