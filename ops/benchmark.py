@@ -75,7 +75,9 @@ def main() -> int:
         for tokens in _TOKENS:
             times = measure(case, tokens, "cuda", partial(do_bench, return_mode="median"))
             share = times["copy"] / times["ours"]
-            met = times["ours"] <= times["compiled"] and (tokens < _LARGE or share >= _BANDWIDTH_TARGET)
+            met = times["ours"] <= times["compiled"] and (
+                tokens < _LARGE or share >= _BANDWIDTH_TARGET
+            )
             missed += not met
             cells = "".join(f"{milliseconds * 1000:>9.1f}" for milliseconds in times.values())
             print(f"{case.op:<14}{tokens:>7}{cells}{share:>9.0%}{'' if met else '  missed'}")

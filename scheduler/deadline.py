@@ -92,7 +92,9 @@ class MostDeadlines(Order):
                 end -= durations[victim]
                 deferred.add(victim)
         kept = [job for job in durations if job not in deferred]
-        return kept, sorted((job for job in durations if job in deferred), key=durations.__getitem__)
+        return kept, sorted(
+            (job for job in durations if job in deferred), key=durations.__getitem__
+        )
 
     def _short_first(self, jobs: list[Job], durations: dict[Job, float], start: float) -> list[Job]:
         """Smith's rule: from the back, place the longest job that can afford to end there."""

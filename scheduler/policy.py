@@ -15,6 +15,7 @@ from .job import Job
 from .memory import MemoryForecast
 from .order import LongestCachedFirst, Order, Outlook, ShortestFirst
 from .overload import Backlog, Refusal, Shed
+from .pace import Pace
 from .settings import Engine, OrderName, Settings
 from .slack import TPOT_AIM, next_token_due
 from .step import Chunks, WholePrompts
@@ -52,6 +53,7 @@ class Policy:
         self._cache = cache
         self._order = _make_order(settings)
         self._forecast = MemoryForecast(engine, settings.new_token_ratio)
+        self._pace = Pace(self.settings.step_tokens)
         self._to_look_up: deque[Job] = deque()
         self._shed: list[Shed] = []
         self._limit = Reason.STEP_TOKENS
@@ -61,6 +63,7 @@ class Policy:
     def plan(self, now: float) -> Plan:
         if not self.waiting and not self.prefilling:
             self._last_prefill = now
+            self._pace.reset()
             return Plan({}, decodes=True)
         self._refresh_cached()
         start = self.timeline.next_start(now)
@@ -71,6 +74,7 @@ class Policy:
         step = self._open_step(decodes, start, now)
         self._fill(step, self._order.candidates(self._outlook(decodes, start)))
         self._decodes_skipped = not step.decodes
+        self._pace.update(self._limit in (Reason.KV_NOW, Reason.KV_FUTURE))
         if step.grants:
             self._last_prefill = now
         return Plan(step.grants, step.decodes)
@@ -85,7 +89,9 @@ class Policy:
     def _allowance(self, decodes: Work, start: float) -> float:
         """How long the step may be planned to take."""
         # Under several times the step's overhead, a limit for TTFT's sake would defeat itself.
-        seconds = max(self.settings.target.ttft * _MAX_STEP_OF_TTFT, 4 * self.cost.overhead(decodes))
+        seconds = max(
+            self.settings.target.ttft * _MAX_STEP_OF_TTFT, 4 * self.cost.overhead(decodes)
+        )
         if self.decoding:
             margin = _BANK_MARGIN * self.cost.error
             due = next_token_due(self.decoding, start, self.cost.predict(Work(decodes=1)))
@@ -120,6 +126,8 @@ class Policy:
             if len(step.grants) >= self.settings.max_prefills:
                 self._limit = Reason.PREFILL_REQUESTS
                 return
+            if job.target.ttft == math.inf or self._order.is_late(job):
+                step.slow_to(self._pace.tokens)
             shared_blocks = 0
             if not job.admitted:
                 job.computed, shared_blocks = self._cache.lookup(job)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from .job import Job
 
 # Aim a little under the target: the client's clock also sees the server and the network.
-TPOT_AIM = 0.98
+TPOT_AIM = 0.99
 # A request that missed its first token has missed the target. It still streams, but this many times
 # slower at worst, so that a backlog drains in large, efficient steps.
 _LATE_TPOT_FACTOR = 4

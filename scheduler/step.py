@@ -27,6 +27,9 @@ class WholePrompts:
     def decodes(self) -> bool:
         return sum(self.grants.values()) + self._decodes <= self._tokens
 
+    def slow_to(self, tokens: int) -> None:
+        """A whole prompt cannot be spread out."""
+
     def offer(self, job: Job) -> int:
         return job.remaining if job.remaining <= self._room else 0
 
@@ -54,6 +57,11 @@ class Chunks:
         self._full = False
         timed = seconds < math.inf
         self._tokens = min(tokens, decodes.tokens + cost.trusted_tokens) if timed else tokens
+
+    def slow_to(self, tokens: int) -> None:
+        """End the step on the tile that holds this much prefill."""
+        tile = self._cost.tile
+        self._tokens = min(self._tokens, -(-(self._work.decodes + tokens) // tile) * tile)
 
     def offer(self, job: Job) -> int:
         """The largest chunk of this job that fits."""

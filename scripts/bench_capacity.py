@@ -64,7 +64,10 @@ class Workload:
         keys = {"enabled": True, "chunked_prefill_enabled": True, "constraints": "engine"}
         keys["overload"] = NO_QUEUE_LIMITS
         if slo:
-            keys["slo"] = {"ttft_ms": self.target.ttft * 1e3, "tpot_ms": self.target.tpot * 1e3} | more
+            keys["slo"] = {
+                "ttft_ms": self.target.ttft * 1e3,
+                "tpot_ms": self.target.tpot * 1e3,
+            } | more
         config = json.dumps({"ascend_scheduler_config": keys})
         return self.replica("--additional-config", config, kv_share=kv_share)
 
@@ -122,7 +125,10 @@ def sustained(work: Workload) -> None:
     """What `plan` recommends: 90% within target on the last of three laps, and a steady queue."""
     budget, base = work.baseline(0.9)
     rates = []
-    for name, replica, guess in (("vLLM", work.vllm(budget), base), ("ours", work.ours(), base * 1.3)):
+    for name, replica, guess in (
+        ("vLLM", work.vllm(budget), base),
+        ("ours", work.ours(), base * 1.3),
+    ):
         waits = {}
 
         def passes(rate: float, replica: Replica = replica, waits: Any = waits) -> bool:
@@ -217,7 +223,10 @@ def host(work: Workload) -> None:
         rounds = [[host_seconds(replica, 256, queue) for replica, queue in cases] for _ in range(5)]
         stock, ours, some, many = map(min, zip(*rounds, strict=True))
         say(work, f"host time with 256 running: {ours / stock:.2f}x vLLM's {stock * 1e3:.2f} ms")
-        say(work, f"with 1,000 waiting: {some / stock:.2f}x; from there to 10,000: {many / some:.2f}x")
+        say(
+            work,
+            f"with 1,000 waiting: {some / stock:.2f}x; from there to 10,000: {many / some:.2f}x",
+        )
 
 
 def slowdown(work: Workload) -> None:
@@ -244,7 +253,10 @@ def plot(works: list[Workload], path: Path) -> None:
         budget, base = work.baseline(0.9)
         panels[f"{work.name}, {read_profile(work.profile).name}"] = [
             work.report(replica, base * factor).model_copy(update={"label": label})
-            for label, replica in (("ascend-serving", work.ours()), (f"vLLM, budget {budget}", work.vllm(budget)))
+            for label, replica in (
+                ("ascend-serving", work.ours()),
+                (f"vLLM, budget {budget}", work.vllm(budget)),
+            )
             for factor in (0.5, 1, 1.2, 1.4, 1.7, 2, 2.5, 3)
         ]
     capacity_figure(panels).savefig(path, metadata={"Software": None})
@@ -264,7 +276,9 @@ def main() -> None:
     works, ratios = [], []
     for name in options.workloads.split(","):
         file, count, *rest = WORKLOADS[name]
-        work = Workload(name, read_trace(options.folder / file).window(options.skip, count), *rest)
+        # Mooncake logs about every 3 s. Left in clumps, vLLM reaches 90% at no rate at all.
+        trace = read_trace(options.folder / file).window(options.skip, count).spread()
+        work = Workload(name, trace, *rest)
         works.append(work)
         if "capacity" in only:
             ratios.append(compare_capacity(work, 0.9))

@@ -70,7 +70,19 @@ def lengths(options: argparse.Namespace) -> list[Any]:
 
 
 def warm_up(url: str, options: argparse.Namespace) -> None:
-    command("replay", *lengths(options), "--requests", 8, "--rate", 2, "--seed", 99, "--url", url, "--json")
+    command(
+        "replay",
+        *lengths(options),
+        "--requests",
+        8,
+        "--rate",
+        2,
+        "--seed",
+        99,
+        "--url",
+        url,
+        "--json",
+    )
 
 
 def schedulers(options: argparse.Namespace) -> None:
@@ -97,14 +109,25 @@ def schedulers(options: argparse.Namespace) -> None:
                 if name == "ours":
                     command("profile", "--url", url, "--output", profile.with_stem(f"cpu-{seed}"))
 
-    medians = {name: statistics.median(r["attainment"] for r in runs) for name, runs in reports.items()}
+    medians = {
+        name: statistics.median(r["attainment"] for r in runs) for name, runs in reports.items()
+    }
     print("medians:", ", ".join(f"{name} {share:.1%}" for name, share in medians.items()))
     ours = medians.pop("ours")
     print(f"ours leads vLLM's best by {100 * (ours - max(medians.values())):.1f} points")
 
     for name, flags in lines.items():
         simulated = [
-            command("simulate", *traffic, "--profile", profile.with_stem(f"cpu-{seed}"), "--seed", seed, *common, *flags)
+            command(
+                "simulate",
+                *traffic,
+                "--profile",
+                profile.with_stem(f"cpu-{seed}"),
+                "--seed",
+                seed,
+                *common,
+                *flags,
+            )
             for seed in range(options.runs)
         ]
         real, virtual = (key_figures(runs) for runs in (reports[name], simulated))
@@ -121,7 +144,9 @@ def key_figures(reports: list[Any]) -> dict[str, float]:
 
 
 def batching(options: argparse.Namespace) -> None:
-    config = json.dumps({"ascend_scheduler_config": {"enabled": True, "chunked_prefill_enabled": True}})
+    config = json.dumps(
+        {"ascend_scheduler_config": {"enabled": True, "chunked_prefill_enabled": True}}
+    )
     flags = ["--max-num-seqs", str(options.batch), "--additional-config", config]
     with server(flags, options.results / "batching.log") as url:
         warm_up(url, options)
@@ -173,7 +198,9 @@ def main() -> None:
     add("--results", type=Path, default=Path("results"))
     options = parser.parse_args()
     options.results.mkdir(exist_ok=True)
-    os.environ.update(ASCEND_SERVING_DEVICE="cpu", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+    os.environ.update(
+        ASCEND_SERVING_DEVICE="cpu", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1"
+    )
     {"schedulers": schedulers, "batching": batching}[options.benchmark](options)
 
 

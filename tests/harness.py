@@ -23,7 +23,9 @@ MODES = {
 @cache
 def _replica(flags, config, kv_tokens):
     profile = read_profile("8b-910b").model_copy(update={"kv_tokens": kv_tokens})
-    line = parse_line(["model", "--no-enable-prefix-caching", *flags.split(), "--additional-config", config])
+    line = parse_line(
+        ["model", "--no-enable-prefix-caching", *flags.split(), "--additional-config", config]
+    )
     return make_replica(line, profile)
 
 

@@ -10,7 +10,11 @@ CASES = [
     case
     for dtype in DTYPES
     for case in (
-        *(Case(op, width, dtype) for op in ("rms_norm", "add_rms_norm", "swiglu") for width in (64, 1100)),
+        *(
+            Case(op, width, dtype)
+            for op in ("rms_norm", "add_rms_norm", "swiglu")
+            for width in (64, 1100)
+        ),
         Case("rope", 64, dtype),
         Case("rope", 64, dtype, neox=False),
         Case("rope", 80, dtype, rotary=24, heads=(7, 1)),
@@ -20,7 +24,9 @@ CASES = [
 each_case = pytest.mark.parametrize(
     "case", CASES, ids=lambda c: f"{c.op}-{c.width}-{str(c.dtype)[6:]}-{c.rotary}-{c.neox}"
 )
-each_op = pytest.mark.parametrize("case", {case.op: case for case in CASES}.values(), ids=lambda c: c.op)
+each_op = pytest.mark.parametrize(
+    "case", {case.op: case for case in CASES}.values(), ids=lambda c: c.op
+)
 
 
 def _restrided(x, layout):

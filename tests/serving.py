@@ -14,7 +14,10 @@ def serving(command, log, **options):
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
     line = [*command, "--host", "127.0.0.1", "--port", str(port), "--kv-cache-memory-bytes", "256M"]
-    with log.open("w") as file, subprocess.Popen(line, stdout=file, stderr=file, **options) as server:
+    with (
+        log.open("w") as file,
+        subprocess.Popen(line, stdout=file, stderr=file, **options) as server,
+    ):
 
         def ready():
             assert server.poll() is None, log.read_text()[-4000:]

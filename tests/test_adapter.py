@@ -44,7 +44,10 @@ def test_every_request_ends_within_budgets_and_nothing_leaks(mode, overlap, rows
 
     run.assert_nothing_held()
     for index, (record, row) in enumerate(zip(run.records, rows, strict=True)):
-        assert index in aborted or (record.outcome, record.output_tokens) == (Outcome.COMPLETED, row[2])
+        assert index in aborted or (record.outcome, record.output_tokens) == (
+            Outcome.COMPLETED,
+            row[2],
+        )
     for step in run.steps:
         assert sum(step.tokens.values()) <= run.scheduler.planner.settings.step_tokens
         assert len(step.tokens) <= 6
@@ -53,7 +56,9 @@ def test_every_request_ends_within_budgets_and_nothing_leaks(mode, overlap, rows
 
 @pytest.mark.parametrize("stage", ["queued", "prefilling", "decoding", "preempted"])
 def test_an_abort_returns_everything(stage):
-    replica = ours("--max-num-seqs 2", kv_tokens=2600, chunk_size=256, admission={"new_token_ratio": 0})
+    replica = ours(
+        "--max-num-seqs 2", kv_tokens=2600, chunk_size=256, admission={"new_token_ratio": 0}
+    )
     run = Watched(trace((0, 1000, 900), (0, 1000, 900), (0, 100, 5)), replica)
     reached = {
         "queued": lambda request: request.status == RequestStatus.WAITING,
@@ -92,7 +97,10 @@ def test_waiting_requests_are_counted_with_one_reason_each():
 
 
 def test_resetting_the_prefix_cache_restarts_running_requests():
-    run = Watched(trace((0, 600, 30), (0, 3000, 30)), ours("--enable-prefix-caching --no-async-scheduling", chunk_size=512))
+    run = Watched(
+        trace((0, 600, 30), (0, 3000, 30)),
+        ours("--enable-prefix-caching --no-async-scheduling", chunk_size=512),
+    )
     run.until(lambda: len(run.steps) == 4)
     assert run.scheduler.reset_prefix_cache(reset_running_requests=True)
     run.run()
@@ -115,7 +123,11 @@ def test_a_request_that_can_never_fit_fails_at_once_and_blocks_nobody():
         if request.request_id == "0":
             request.append_output_token_ids([0] * 3000)
 
-    run = watch(trace((0, 100, 5), (0, 100, 5)), ours("--max-model-len 4096", kv_tokens=2048), on_request=enlarge)
+    run = watch(
+        trace((0, 100, 5), (0, 100, 5)),
+        ours("--max-model-len 4096", kv_tokens=2048),
+        on_request=enlarge,
+    )
     assert [record.outcome for record in run.records] == [Outcome.REJECTED, Outcome.COMPLETED]
     assert "never_fits" in run.records[0].error
     run.assert_nothing_held()

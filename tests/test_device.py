@@ -8,7 +8,12 @@ from ascend_serving.engine.diagnosis import examine_machine
 from ascend_serving.ops import device
 from ascend_serving.ops.device import Device, DeviceError, select_device
 
-FITTING = {"torch": "2.10.0", "torch-npu": "2.10.0.post4", "vllm": "0.23.0", "vllm-ascend": "0.23.0"}
+FITTING = {
+    "torch": "2.10.0",
+    "torch-npu": "2.10.0.post4",
+    "vllm": "0.23.0",
+    "vllm-ascend": "0.23.0",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +36,9 @@ def test_npu_then_cuda_then_cpu(monkeypatch, tmp_path):
     assert select_device().device is Device.CPU
 
 
-@pytest.mark.parametrize(("value", "cause"), [("tpu", "npu, cuda or cpu"), ("cuda", "no GPU"), ("npu", "davinciN")])
+@pytest.mark.parametrize(
+    ("value", "cause"), [("tpu", "npu, cuda or cpu"), ("cuda", "no GPU"), ("npu", "davinciN")]
+)
 def test_an_override_that_cannot_hold(monkeypatch, value, cause):
     monkeypatch.setenv(device.OVERRIDE, value)
     with pytest.raises(DeviceError, match=cause):
@@ -48,7 +55,9 @@ def test_an_override_that_cannot_hold(monkeypatch, value, cause):
         (FITTING, True, "libhccl.so.*set_env.sh"),
     ],
 )
-def test_a_broken_npu_is_an_error_and_never_the_cpu(monkeypatch, tmp_path, versions, readable, cause):
+def test_a_broken_npu_is_an_error_and_never_the_cpu(
+    monkeypatch, tmp_path, versions, readable, cause
+):
     def fail_to_link(name):
         raise ImportError("libhccl.so: cannot open shared object file")
 

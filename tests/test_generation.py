@@ -55,6 +55,8 @@ def test_every_mode_matches_transformers(family, tmp_path, pytestconfig):
 def test_the_vendors_layers_give_the_same_output(tmp_path, pytestconfig):
     model = write_model(tmp_path, "Qwen3")
     jobs = [(model, "chunked", {"dtype": "float32"})]
-    (result,), log = run_engine(jobs, pytestconfig.rootpath, ASCEND_SERVING_DEVICE="cpu", ASCEND_SERVING_OPS="off")
+    (result,), log = run_engine(
+        jobs, pytestconfig.rootpath, ASCEND_SERVING_DEVICE="cpu", ASCEND_SERVING_OPS="off"
+    )
     assert result["tokens"] == reference(model)
     assert "the vendor's layers run" in log

@@ -10,7 +10,8 @@ from tests.op_cases import assert_agrees, assert_compiles, each_case, each_op
 from tests.test_generation import reference, run_engine
 
 pytestmark = pytest.mark.parametrize(
-    "card", [pytest.param("npu", marks=pytest.mark.npu), pytest.param("cuda", marks=pytest.mark.cuda)]
+    "card",
+    [pytest.param("npu", marks=pytest.mark.npu), pytest.param("cuda", marks=pytest.mark.cuda)],
 )
 
 

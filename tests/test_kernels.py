@@ -44,7 +44,11 @@ class Compiler:
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize(
     "case",
-    [*qwen_cases(torch.bfloat16), Case("rope", 80, torch.float16, 24, False), Case("rms_norm", 128, torch.float32)],
+    [
+        *qwen_cases(torch.bfloat16),
+        Case("rope", 80, torch.float16, 24, False),
+        Case("rms_norm", 128, torch.float32),
+    ],
     ids=lambda case: f"{case.op}-{case.width}",
 )
 def test_kernels_compile(case, capability, monkeypatch, tmp_path):

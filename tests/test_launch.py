@@ -75,7 +75,9 @@ def test_graph_mode_on_the_cpu_is_a_notice(qwen):
 @pytest.mark.parametrize(("parallel", "most"), [(1, 1800 // 65), (4, 1760 // (65 * 3))])
 def test_capture_sizes_fit_the_npus_streams(tmp_path, parallel, most):
     model = write_config(tmp_path, num_hidden_layers=64)
-    flags = line({G: ON | {"graph_batch_sizes": [20]}}, 4096, flags=f"--max-num-seqs 300 -tp {parallel}")
+    flags = line(
+        {G: ON | {"graph_batch_sizes": [20]}}, 4096, flags=f"--max-num-seqs 300 -tp {parallel}"
+    )
     sizes = check(model, flags)["graph_capture_sizes"]
     assert len(sizes) == most
     assert {1, 20, 300} <= set(sizes)
@@ -100,7 +102,10 @@ def test_engine_config_is_steered_and_cleaned(qwen):
     assert config.additional_config == {"xlite_graph_config": {"enabled": False}}
     assert not config.cache_config.enable_prefix_caching
     # The buffers are sized to a step, not to the documented budget.
-    assert (config.scheduler_config.max_num_batched_tokens, launch_of(config).budget) == (2048, 131072)
+    assert (config.scheduler_config.max_num_batched_tokens, launch_of(config).budget) == (
+        2048,
+        131072,
+    )
     assert S in args.additional_config
 
 

@@ -23,14 +23,23 @@ def config():
 def model(config):
     with set_current_vllm_config(config):
         rope = RotaryEmbedding(16, 16, 64, 1e4, True, torch.float32)
-        return torch.nn.ModuleList([RMSNorm(32), SiluAndMul(), rope, RMSNorm(32, var_hidden_size=8)])
+        return torch.nn.ModuleList(
+            [RMSNorm(32), SiluAndMul(), rope, RMSNorm(32, var_hidden_size=8)]
+        )
 
 
 def forward(model):
     x = torch.randn(3, 32, generator=torch.Generator().manual_seed(0))
     norm, activation, rope, partial_norm = model
     positions = torch.arange(3)
-    return norm(x), norm(x, x), activation(x), rope(positions, x, x), rope(positions, x)[0], partial_norm(x)
+    return (
+        norm(x),
+        norm(x, x),
+        activation(x),
+        rope(positions, x, x),
+        rope(positions, x)[0],
+        partial_norm(x),
+    )
 
 
 def install(model, monkeypatch, broken=(), excluded=None):

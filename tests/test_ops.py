@@ -40,7 +40,9 @@ def test_rope_is_a_complex_rotation(neox):
     before, after = query.view(5, -1, 16), rotary.rope(*inputs)[0].view(5, -1, 16)
 
     def as_complex(x):
-        return torch.complex(*((x[..., :4], x[..., 4:8]) if neox else (x[..., 0:8:2], x[..., 1:8:2])))
+        return torch.complex(
+            *((x[..., :4], x[..., 4:8]) if neox else (x[..., 0:8:2], x[..., 1:8:2]))
+        )
 
     turn = torch.complex(*cos_sin[positions].chunk(2, -1)).unsqueeze(1)
     torch.testing.assert_close(as_complex(after), as_complex(before) * turn)
@@ -55,12 +57,18 @@ def test_paged_attention_matches_dense_attention(window):
     table = torch.randperm(400)[: 50 * len(batch)].view(len(batch), 50).int()
     queries, expected, starts = [], [], [0]
     for row, (count, length) in enumerate(batch):
-        key, value, query = torch.randn(length, 2, 8), torch.randn(length, 2, 8), torch.randn(count, 6, 8)
+        key, value, query = (
+            torch.randn(length, 2, 8),
+            torch.randn(length, 2, 8),
+            torch.randn(count, 6, 8),
+        )
         position = torch.arange(length)
         write_kv(cache, key, value, table[row, position // block].long() * block + position % block)
         age = position[-count:, None] - position
         scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(3, 1)) * 0.3
-        weights = scores.masked_fill((age < 0) | (age >= (window or length)), -torch.inf).softmax(-1)
+        weights = scores.masked_fill((age < 0) | (age >= (window or length)), -torch.inf).softmax(
+            -1
+        )
         expected.append(torch.einsum("hqk,khd->qhd", weights, value.repeat_interleave(3, 1)))
         queries.append(query)
         starts.append(starts[-1] + count)

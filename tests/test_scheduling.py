@@ -15,7 +15,9 @@ TARGET = Target(2, 0.05)
 WARM_UP = [(0.5 * i, 300 + 400 * (i % 4), 20) for i in range(10)]
 
 
-@pytest.mark.parametrize("keys", [{"order": "shortest"}, {"order": "deadline"}, {"slo": SLO}], ids=str)
+@pytest.mark.parametrize(
+    "keys", [{"order": "shortest"}, {"order": "deadline"}, {"slo": SLO}], ids=str
+)
 def test_a_short_prompt_overtakes_a_long_one(keys):
     run = Watched(trace((0, 8192, 1), (0.2, 32, 4)), ours(chunk_size=512, **keys))
     run.until(lambda: "1" in run.requests)
@@ -34,7 +36,9 @@ def test_shortest_counts_max_tokens():
     def limit(request):
         request.max_tokens = 5000 if request.request_id == "0" else 5
 
-    run = watch(trace((0, 500, 5), (0, 510, 5)), ours(chunk_size=512, order="shortest"), on_request=limit)
+    run = watch(
+        trace((0, 500, 5), (0, 510, 5)), ours(chunk_size=512, order="shortest"), on_request=limit
+    )
     assert run.steps[0].tokens[1] == 510
 
 
@@ -46,7 +50,9 @@ def test_prefix_order_serves_the_longest_cached_first():
     assert run.steps_of(2)[0] <= run.steps_of(1)[0] < run.steps_of(1)[-1]
 
 
-@pytest.mark.parametrize("keys", [{"order": "shortest"}, {"order": "prefix"}, {"slo": SLO}], ids=str)
+@pytest.mark.parametrize(
+    "keys", [{"order": "shortest"}, {"order": "prefix"}, {"slo": SLO}], ids=str
+)
 def test_no_order_starves_a_long_prompt_under_endless_short_ones(keys):
     flood = [(i / 40, 700, 1) for i in range(2400)]
     rows = sorted([*flood, (1.001, 3000, 1)])
@@ -61,7 +67,9 @@ def test_late_requests_get_their_share_of_prefill():
     rows = [(0, 20_000, 1)] * 8 + [(1 + i / 30, 500, 1) for i in range(900)]
     for share in (0.1, 0.4):
         run = watch(trace(*rows), ours(slo=SLO, overload={"late_share": share}))
-        busy = [(r, sum(end - start for start, end in r.chunks if 5 < start < 30)) for r in run.records]
+        busy = [
+            (r, sum(end - start for start, end in r.chunks if 5 < start < 30)) for r in run.records
+        ]
         late = sum(seconds for record, seconds in busy[:8])
         assert share * 0.9 < late / 25 < share + 0.2
 
@@ -86,7 +94,11 @@ def test_itl_caps_every_gap():
 
 def test_steps_end_on_the_devices_tile():
     run = watch(synthetic(120, 0).at_rate(math.inf), ours(slo=SLO))
-    sizes = [sum(step.tokens.values()) for step in run.steps[20:] if max(step.tokens.values(), default=0) > 1]
+    sizes = [
+        sum(step.tokens.values())
+        for step in run.steps[20:]
+        if max(step.tokens.values(), default=0) > 1
+    ]
     assert np.mean([size % 128 == 0 for size in sizes]) > 0.9
 
 

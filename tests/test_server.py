@@ -29,8 +29,22 @@ ENDLESS = {"prompt": "One", "max_tokens": 1000, "stream": True, "extra_body": {"
 def url(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     (folder / "launch.json").write_text(json.dumps({"ascend_scheduler_config": KEYS}))
-    command = [sys.executable, "-m", "ascend_serving", "serve", REAL_MODEL, "--max-model-len", "1024"]
-    command += ["--max-num-seqs", "2", "--swap-space=16", "--additional-config", f"@{folder}/launch.json"]
+    command = [
+        sys.executable,
+        "-m",
+        "ascend_serving",
+        "serve",
+        REAL_MODEL,
+        "--max-model-len",
+        "1024",
+    ]
+    command += [
+        "--max-num-seqs",
+        "2",
+        "--swap-space=16",
+        "--additional-config",
+        f"@{folder}/launch.json",
+    ]
     with serving(command, folder / "log") as url:
         yield url
     log = (folder / "log").read_text()
@@ -41,7 +55,9 @@ def url(tmp_path_factory):
 def client(url):
     yield openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=120)
     wait_for(lambda: metric(url, "vllm:num_requests_running") == 0)
-    assert metric(url, "vllm:kv_cache_usage_perc") == metric(url, "ascend_serving:queued_tokens") == 0
+    assert (
+        metric(url, "vllm:kv_cache_usage_perc") == metric(url, "ascend_serving:queued_tokens") == 0
+    )
 
 
 def chat(client, **options):
@@ -57,26 +73,40 @@ def test_models_and_metrics(client, url):
 def test_chat_streamed_and_not(client):
     whole = chat(client).choices[0].message.content
     assert "Paris" in whole
-    assert "".join(part.choices[0].delta.content or "" for part in chat(client, stream=True)) == whole
+    assert (
+        "".join(part.choices[0].delta.content or "" for part in chat(client, stream=True)) == whole
+    )
 
 
 def test_completions_streamed_and_not(client):
     options = {"model": REAL_MODEL, "prompt": "1, 2, 3, 4,", "temperature": 0, "max_tokens": 6}
     whole = client.completions.create(**options).choices[0].text
     assert "5" in whole
-    assert "".join(p.choices[0].text for p in client.completions.create(**options, stream=True)) == whole
+    assert (
+        "".join(p.choices[0].text for p in client.completions.create(**options, stream=True))
+        == whole
+    )
 
 
 def test_several_samples_with_logprobs_and_own_targets(client):
     targets = {"vllm_xargs": {"ttft_ms": 900, "tpot_ms": "250.5", "theirs": 1}}
-    reply = chat(client, n=3, temperature=1, top_p=0.9, logprobs=True, top_logprobs=2, extra_body=targets)
+    reply = chat(
+        client, n=3, temperature=1, top_p=0.9, logprobs=True, top_logprobs=2, extra_body=targets
+    )
     assert [choice.index for choice in reply.choices] == [0, 1, 2]
     assert all(len(choice.logprobs.content[0].top_logprobs) == 2 for choice in reply.choices)
 
 
 def test_structured_output(client):
-    schema = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
-    form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema | {"additionalProperties": False}}}
+    schema = {
+        "type": "object",
+        "properties": {"city": {"enum": ["Paris", "Rome"]}},
+        "required": ["city"],
+    }
+    form = {
+        "type": "json_schema",
+        "json_schema": {"name": "answer", "schema": schema | {"additionalProperties": False}},
+    }
     reply = chat(client, response_format=form, max_tokens=60)
     assert json.loads(reply.choices[0].message.content)["city"] in ("Paris", "Rome")
 
@@ -98,7 +128,15 @@ def test_a_prompt_that_is_too_long(client, stream):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     "xargs",
-    [{"ttft_ms": "soon"}, {"tpot_ms": -1}, {"tpot_ms": "nan"}, {"ttft_ms": [1]}, {"tenant": ""}, {"ttft_msec": 5}, {"session": {"a": 1}}],
+    [
+        {"ttft_ms": "soon"},
+        {"tpot_ms": -1},
+        {"tpot_ms": "nan"},
+        {"ttft_ms": [1]},
+        {"tenant": ""},
+        {"ttft_msec": 5},
+        {"session": {"a": 1}},
+    ],
     ids=str,
 )
 def test_nonsense_in_xargs_is_a_400_and_the_engine_lives(client, xargs, stream):
@@ -120,15 +158,37 @@ def test_overload_gets_true_statuses(client, url):
         full = [fails(stream) for stream in (True, False)]
         errors = [*full, *queued]
     assert [error.status_code for error in errors] == [429, 429, 503, 503, 503]
-    assert all(int(e.response.headers["Retry-After"]) > 0 and "Retry" in e.body["message"] for e in errors)
+    assert all(
+        int(e.response.headers["Retry-After"]) > 0 and "Retry" in e.body["message"] for e in errors
+    )
     assert metric(url, "ascend_serving:requests_rejected_total") == 5
 
 
 def test_replay_then_fit_a_profile(client, url, tmp_path, capsys):
     scales = ["--prompt-scale", "0.03", "--output-scale", "0.1"]
-    assert main(["replay", "synthetic", "--url", url, "--requests", "3", "--rate", "2", "--json", *scales]) == 0
+    assert (
+        main(
+            [
+                "replay",
+                "synthetic",
+                "--url",
+                url,
+                "--requests",
+                "3",
+                "--rate",
+                "2",
+                "--json",
+                *scales,
+            ]
+        )
+        == 0
+    )
     report = json.loads(capsys.readouterr().out)
-    assert (report["completed"], report["target_ttft_ms"], report["switches"]["scheduler"]) == (3, 5000, "ascend")
+    assert (report["completed"], report["target_ttft_ms"], report["switches"]["scheduler"]) == (
+        3,
+        5000,
+        "ascend",
+    )
     assert report["kv_usage_peak"] is not None
 
     chat(client, max_tokens=60, extra_body={"ignore_eos": True})

@@ -31,7 +31,10 @@ def run(*command, **options):
 
 def assert_serves_through_our_scheduler(url):
     body = {"prompt": "1, 2, 3, 4,", "max_tokens": 2, "temperature": 0}
-    assert "5" in httpx.post(f"{url}/v1/completions", json=body, timeout=60).json()["choices"][0]["text"]
+    assert (
+        "5"
+        in httpx.post(f"{url}/v1/completions", json=body, timeout=60).json()["choices"][0]["text"]
+    )
     assert httpx.get(f"{url}/v1/ascend_serving/steps").json()["steps"]
 
 
@@ -63,7 +66,16 @@ def install(source, folder):
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
         if "ascend_serving" not in entry.name:
             (packages / entry.name).symlink_to(entry)
-    run(BIN / "uv", "pip", "install", "--no-deps", "--python", folder / "bin/python", source, check=True)
+    run(
+        BIN / "uv",
+        "pip",
+        "install",
+        "--no-deps",
+        "--python",
+        folder / "bin/python",
+        source,
+        check=True,
+    )
     assert (packages / "ascend_serving/configs/profiles/8b-910b.yaml").is_file()
     return folder / "bin/python"
 
@@ -72,7 +84,9 @@ def install(source, folder):
 def checkout(pytestconfig, tmp_path):
     """A copy, since a build leaves files behind."""
     skipped = shutil.ignore_patterns(".*", "build", "results", "*.egg-info", "__pycache__")
-    return shutil.copytree(pytestconfig.rootpath, tmp_path / "source", symlinks=True, ignore=skipped)
+    return shutil.copytree(
+        pytestconfig.rootpath, tmp_path / "source", symlinks=True, ignore=skipped
+    )
 
 
 def test_the_wheel_serves_through_vllm_serve(checkout, tmp_path):

@@ -10,16 +10,16 @@ from ascend_serving.bench.simulate import Simulation
 from ascend_serving.bench.trace import Trace
 from ascend_serving.scheduler.job import Target
 
-_PRECISION = 1.015
+_PRECISION = 1.01
 _STRIDE = 1.3
-_RANGE = 1000
+_RANGE = 100
 _LAPS = 3
 # A queue that gains less than this part of a lap's work is taken as steady.
 _STEADY = 0.005
 
 
 def highest_rate(passes: Callable[[float], bool], guess: float) -> float:
-    """Bracket from the guess, then bisect. 0 if nothing passes; at most 1000 times the guess."""
+    """Bracket from the guess, then bisect. 0 if nothing passes; at most 100 times the guess."""
     low, high = 0.0, math.inf
     rate, stride = guess, _STRIDE
     while high > low * _PRECISION and guess / _RANGE < rate < guess * _RANGE:

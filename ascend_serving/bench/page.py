@@ -136,7 +136,9 @@ def _kv_figure(reports: Mapping[str, Report]) -> Figure:
     figure, (ax,) = _row(1)
     for label, report in reports.items():
         usage = report.kv_usage
-        ax.plot([t for t, _ in usage], [100 * share for _, share in usage], label=label, linewidth=1)
+        ax.plot(
+            [t for t, _ in usage], [100 * share for _, share in usage], label=label, linewidth=1
+        )
     ax.set(xlabel="seconds", ylabel="% of the KV cache in use", ylim=(0, 102))
     _legend(ax)
     return figure
@@ -163,5 +165,7 @@ def _timeline_figure(reports: Mapping[str, Report]) -> Figure:
 
 def _svg(figure: Figure) -> str:
     buffer = io.StringIO()
-    figure.savefig(buffer, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    figure.savefig(
+        buffer, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    )
     return "<svg" + buffer.getvalue().partition("<svg")[2]

@@ -129,7 +129,9 @@ async def _stream(
         async with session.post(url, json=body) as response:
             if response.status != HTTPStatus.OK:
                 record.error = f"HTTP {response.status}: {(await response.text())[:200]}"
-                record.outcome = Outcome.REJECTED if response.status in _REJECTIONS else Outcome.ERROR
+                record.outcome = (
+                    Outcome.REJECTED if response.status in _REJECTIONS else Outcome.ERROR
+                )
                 return
             async for line in response.content:
                 if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":

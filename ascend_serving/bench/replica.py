@@ -64,7 +64,9 @@ class Replica:
         )
         return self.config.scheduler_config.get_scheduler_cls()(
             vllm_config=self.config,
-            kv_cache_config=KVCacheConfig(cache.num_gpu_blocks, [], [KVCacheGroupSpec(["0"], spec)]),
+            kv_cache_config=KVCacheConfig(
+                cache.num_gpu_blocks, [], [KVCacheGroupSpec(["0"], spec)]
+            ),
             structured_output_manager=StructuredOutputManager(self.config),
             block_size=cache.block_size,
         )
@@ -92,7 +94,9 @@ def make_replica(line: argparse.Namespace, profile: Profile) -> Replica:
         args.model, args.tokenizer = folder, None
         config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
     overlapped = line.async_scheduling
-    config.scheduler_config.async_scheduling = profile.overlapped if overlapped is None else overlapped
+    config.scheduler_config.async_scheduling = (
+        profile.overlapped if overlapped is None else overlapped
+    )
     blocks = line.num_gpu_blocks_override or profile.kv_tokens // config.cache_config.block_size
     config.cache_config.num_gpu_blocks = blocks
     return Replica(config, profile)

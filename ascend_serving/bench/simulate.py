@@ -124,7 +124,9 @@ class Simulation:
 
     def _request(self, index: int, record: Record) -> Request:
         unique = self._hasher is not None
-        tokens = self._trace.prompt_tokens(index, self._seed) if unique else [0] * record.prompt_tokens
+        tokens = (
+            self._trace.prompt_tokens(index, self._seed) if unique else [0] * record.prompt_tokens
+        )
         rest = self._replica.config.model_config.max_model_len - record.prompt_tokens
         params = SamplingParams(max_tokens=rest, stop_token_ids=[_STOP])
         request = Request(
@@ -155,13 +157,17 @@ class Simulation:
         start = max(self.now, self._device_free)
         sigma = self.profile.noise
         noise = self._noise.lognormvariate(-(sigma**2) / 2, sigma)
-        self._device_free = start + (self.profile.seconds(work) * noise if work.tokens else _IDLE_STEP)
+        self._device_free = start + (
+            self.profile.seconds(work) * noise if work.tokens else _IDLE_STEP
+        )
         for spans in chunks:
             spans.append((start, self._device_free))
         self._preemptions += len(output.preempted_req_ids or ())
         ids = list(output.num_scheduled_tokens)
         result = ModelRunnerOutput(
-            req_ids=ids, req_id_to_index={i: n for n, i in enumerate(ids)}, sampled_token_ids=sampled
+            req_ids=ids,
+            req_id_to_index={i: n for n, i in enumerate(ids)},
+            sampled_token_ids=sampled,
         )
         return Step(output, result, self._device_free)
 

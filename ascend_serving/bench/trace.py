@@ -48,6 +48,13 @@ class Trace:
             return replace(self, arrivals=np.arange(len(self)) / rate)
         return replace(self, arrivals=self.arrivals * (self.rate / rate))
 
+    def spread(self) -> "Trace":
+        """Undo a coarse clock: requests with one timestamp are spaced evenly up to the next."""
+        times, firsts = np.unique(self.arrivals, return_index=True)
+        end = times[-1] + (np.diff(times).mean() if len(times) > 1 else 0)
+        arrivals = np.interp(np.arange(len(self)), [*firsts, len(self)], [*times, end])
+        return replace(self, arrivals=arrivals)
+
     def scaled(self, prompt: float, output: float) -> "Trace":
         return replace(
             self,

@@ -39,7 +39,9 @@ def _show(found: dict[str, Any]) -> None:
     console, device = Console(markup=False, highlight=False), found["device"]
     facts = Table(show_header=False, box=None)
     facts.add_row("system", found["system"])
-    facts.add_row("device", f"{device['selected']} ({device['reason']})" if device["selected"] else "none")
+    facts.add_row(
+        "device", f"{device['selected']} ({device['reason']})" if device["selected"] else "none"
+    )
     for index, card in enumerate(device.get("cards", ())):
         facts.add_row(f"card {index}", card)
     for package, version in found["versions"].items():

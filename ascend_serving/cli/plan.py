@@ -28,7 +28,12 @@ def run(argv: list[str]) -> int:
         f"It uses the trace's first {_DEFAULT_REQUESTS} requests, and takes a few minutes a profile.",
     )
     add = parser.add_argument
-    add("--profile", action="append", metavar="P", help="a file or a shipped name; repeat to compare")
+    add(
+        "--profile",
+        action="append",
+        metavar="P",
+        help="a file or a shipped name; repeat to compare",
+    )
     add("--rate", type=workload.positive, help="requests a second to carry (default: the trace's)")
     add("--attainment", type=workload.positive, default=0.9, metavar="SHARE", help="default: 0.9")
     add("--model", default="MODEL", help="the model to name in the launch line")

@@ -16,7 +16,9 @@ def run(argv: list[str]) -> int:
         "runs our scheduler. Send it typical traffic first, with `ascend-serving replay`.",
     )
     add_server_options(parser)
-    parser.add_argument("--output", type=workload.writable, metavar="FILE", help="default: print it")
+    parser.add_argument(
+        "--output", type=workload.writable, metavar="FILE", help="default: print it"
+    )
     parser.add_argument("--name", default="my device", help="the profile's name in reports")
     options = parser.parse_args(argv)
 

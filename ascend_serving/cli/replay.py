@@ -25,7 +25,9 @@ def run(argv: list[str]) -> int:
     add_server_options(parser)
     add("--model", help="default: the first that the server lists")
     add("--rate", type=workload.positive, help="mean requests a second; inf sends all at once")
-    add("--timeout", type=workload.positive, default=600, metavar="S", help="cancel after S seconds")
+    add(
+        "--timeout", type=workload.positive, default=600, metavar="S", help="cancel after S seconds"
+    )
     workload.add_trace_options(parser)
     workload.add_report_options(parser)
     options = parser.parse_args(argv)
@@ -42,7 +44,9 @@ def run(argv: list[str]) -> int:
         trace = trace.at_rate(options.rate)
     server = Server(options.url, options.model, options.api_key)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=2) as bar:
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, refresh_per_second=2
+    ) as bar:
         task = bar.add_task("Replaying", total=len(trace))
         result = asyncio.run(
             replay(trace, server, options.seed, options.timeout, lambda: bar.advance(task))

@@ -42,10 +42,33 @@ def run(argv: list[str]) -> int:
         "TRACE is an Azure CSV or Mooncake JSONL file. Without one, the traffic is synthetic.",
     )
     add = parser.add_argument
-    add("--profile", default=DEFAULT_PROFILE, metavar="P", help="a file, or a shipped profile's name")
-    add("--rate", type=_list_of(workload.positive), default=[None], metavar="R,...", help="mean requests a second; inf queues all at once")
-    add("--against", type=_list_of(_baseline), default=[], metavar="B,...", help="also run vllm, vllm:BUDGET or static batching")
-    add("--batch-limits", type=_list_of(workload.count), default=[None], metavar="N,...", help="run at each --max-num-seqs")
+    add(
+        "--profile",
+        default=DEFAULT_PROFILE,
+        metavar="P",
+        help="a file, or a shipped profile's name",
+    )
+    add(
+        "--rate",
+        type=_list_of(workload.positive),
+        default=[None],
+        metavar="R,...",
+        help="mean requests a second; inf queues all at once",
+    )
+    add(
+        "--against",
+        type=_list_of(_baseline),
+        default=[],
+        metavar="B,...",
+        help="also run vllm, vllm:BUDGET or static batching",
+    )
+    add(
+        "--batch-limits",
+        type=_list_of(workload.count),
+        default=[None],
+        metavar="N,...",
+        help="run at each --max-num-seqs",
+    )
     workload.add_trace_options(parser)
     workload.add_report_options(parser)
     trace_name, argv = split_trace(argv)
@@ -70,8 +93,12 @@ def run(argv: list[str]) -> int:
     cases = [(*variant, rate) for variant in variants for rate in options.rate]
     reports = []
     console = Console(stderr=True)
-    for label, replica, static, rate in track(cases, "Simulating", console=console, transient=True, auto_refresh=False):
-        result = Simulation(trace.at_rate(rate) if rate else trace, replica, options.seed, static).run()
+    for label, replica, static, rate in track(
+        cases, "Simulating", console=console, transient=True, auto_refresh=False
+    ):
+        result = Simulation(
+            trace.at_rate(rate) if rate else trace, replica, options.seed, static
+        ).run()
         result.label = label
         reports.append(make_report(result, target))
     workload.show_reports(reports, saved, options)

@@ -38,7 +38,9 @@ def _scale(text: str) -> float:
 
 def whole(text: str, least: int = 0) -> int:
     if not (text.isdecimal() and least <= int(text) <= _MAX_COUNT):
-        raise argparse.ArgumentTypeError(f"{text!r} should be a whole number, {least} to {_MAX_COUNT}")
+        raise argparse.ArgumentTypeError(
+            f"{text!r} should be a whole number, {least} to {_MAX_COUNT}"
+        )
     return int(text)
 
 
@@ -52,6 +54,7 @@ def add_trace_options(parser: argparse.ArgumentParser) -> None:
     add("--skip", type=whole, default=0, metavar="N", help="leave out the first N requests")
     add("--prompt-scale", type=_scale, default=1, metavar="X", help="multiply prompt lengths")
     add("--output-scale", type=_scale, default=1, metavar="X", help="multiply output lengths")
+    add("--spread", action="store_true", help="space out requests that share a timestamp")
     add("--seed", type=whole, default=0, help="seeds prompts, noise and the synthetic trace")
     add("--ttft-ms", type=positive, metavar="MS", help="the target (default: the launch's slo)")
     add("--tpot-ms", type=positive, metavar="MS", help="the target (default: the launch's slo)")
@@ -63,14 +66,23 @@ def add_report_options(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print JSON in place of the table")
     add("--output", type=writable, metavar="FILE", help="save the report as JSON")
     add("--html", type=writable, metavar="FILE", help="write one self-contained page")
-    add("--compare", type=Path, action="append", default=[], metavar="FILE", help="add a saved report")
+    add(
+        "--compare",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="add a saved report",
+    )
 
 
 def writable(text: str) -> Path:
     """Checked before the run, so that its result is not lost."""
     path = Path(text)
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise argparse.ArgumentTypeError(f"cannot write {text}. Name a file in a folder that exists")
+        raise argparse.ArgumentTypeError(
+            f"cannot write {text}. Name a file in a folder that exists"
+        )
     return path
 
 
@@ -86,6 +98,7 @@ def load_trace(name: str, options: argparse.Namespace) -> "Trace":
                 raise UserError(f"The report would overwrite the trace {name}. Name another file.")
         trace = read_trace(Path(name))
     trace = trace.window(options.skip, options.requests)
+    trace = trace.spread() if options.spread else trace
     return trace.scaled(options.prompt_scale, options.output_scale)
 
 

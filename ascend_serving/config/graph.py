@@ -27,7 +27,9 @@ def plan_graph(line: Line, config: OurKeys, seats: int, step_tokens: int) -> Gra
     if not enabled:
         return Graph()
     if cause := _why_eager(line):
-        return Graph(True, warnings=[f"Graph mode has no effect, and the model runs eagerly: {cause}."])
+        return Graph(
+            True, warnings=[f"Graph mode has no effect, and the model runs eagerly: {cause}."]
+        )
 
     name, warnings = _NAMES[line.device], []
     if line.graph_mode_flag:

@@ -89,7 +89,11 @@ def _scheduler_keys(toggle: Toggle) -> Iterator[str]:
 
 def _scheduler_flags(line: Line, toggle: Toggle) -> Iterator[str]:
     if line.chunked_prefill_flag is not None and line.chunked_prefill_flag != toggle.chunking:
-        flag = "--enable-chunked-prefill" if line.chunked_prefill_flag else "--no-enable-chunked-prefill"
+        flag = (
+            "--enable-chunked-prefill"
+            if line.chunked_prefill_flag
+            else "--no-enable-chunked-prefill"
+        )
         yield (
             f"{flag} has no effect on our scheduler, whose chunking stays "
             f"{'on' if toggle.chunking else 'off'}. Use chunked_prefill_enabled in {SCHEDULER}."

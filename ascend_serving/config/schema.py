@@ -178,7 +178,9 @@ def _explain(model: type[Section], error: ValidationError) -> Iterator[str]:
         elif detail["type"] == "missing":
             yield f"{where} is missing. Add it."
         else:
-            wanted = detail["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+            wanted = (
+                detail["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+            )
             if detail["type"] == "model_type":
                 wanted = "it should be an object with keys"
             if "new_token_ratio" in path:  # pydantic reports each side of the union

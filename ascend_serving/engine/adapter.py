@@ -30,7 +30,9 @@ class AscendScheduler(Steerable):
         super().__init__(*args, **kwargs)
         launch = launch_of(self.vllm_config)
         if launch is None or launch.policy is None:
-            raise LaunchError('Select our scheduler with "ascend_scheduler_config": {"enabled": true}.')
+            raise LaunchError(
+                'Select our scheduler with "ascend_scheduler_config": {"enabled": true}.'
+            )
         # `policy` is vLLM's own attribute.
         self.planner = Policy(launch.policy, describe_engine(self), cache=self)
         self.max_num_scheduled_tokens = self.planner.settings.step_tokens

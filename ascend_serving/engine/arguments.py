@@ -118,7 +118,9 @@ def _kv_quantised_by(args: Any, config: Any) -> str | None:
         if kind := description.get(key):
             return f'"{key}": "{kind}" in {_ASCEND_QUANT_FILE}'
     quantisation = getattr(config.hf_config, "quantization_config", None) or {}
-    if resolve_kv_cache_dtype_string("auto", config) != "auto" or quantisation.get("kv_cache_scheme"):
+    if resolve_kv_cache_dtype_string("auto", config) != "auto" or quantisation.get(
+        "kv_cache_scheme"
+    ):
         return "quantization_config in config.json"
     return None
 

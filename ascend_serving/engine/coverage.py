@@ -46,6 +46,10 @@ def left_to_vendor(config: Any, device: Device, model: Any) -> dict[str, str]:
         leave(("rms_norm", "swiglu"), "it prefetches weights", prefetches)
         leave(("add_rms_norm", "rope"), "FlashComm shards its input", enable_sp(config))
         leave(("add_rms_norm",), "it is fused with all-reduce", fusions.get("fuse_allreduce_rms"))
-        leave(("rope",), "it is fused with the Q and K norms", norms_heads and fusions.get("fuse_qknorm_rope"))
+        leave(
+            ("rope",),
+            "it is fused with the Q and K norms",
+            norms_heads and fusions.get("fuse_qknorm_rope"),
+        )
     leave(OPS, "VLLM_BATCH_INVARIANT is set", os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0")
     return reasons

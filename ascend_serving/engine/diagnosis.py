@@ -91,7 +91,9 @@ def examine_ops(device: Device, on: str) -> tuple[dict[str, Any], list[str]]:
 
 def _microseconds(function: Function, case: Case, on: str) -> float:
     with torch.inference_mode():
-        return round(seconds_per_call(partial(function, *case.inputs(_TIMED_TOKENS, on)), on) * 1e6, 1)
+        return round(
+            seconds_per_call(partial(function, *case.inputs(_TIMED_TOKENS, on)), on) * 1e6, 1
+        )
 
 
 def _vendor_layer(case: Case, device: Device, on: str) -> Function:

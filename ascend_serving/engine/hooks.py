@@ -16,8 +16,8 @@ from ascend_serving.engine import seams, worker
 from ascend_serving.engine.arguments import apply_launch, read_line
 from ascend_serving.engine.carrier import attach, launch_of
 from ascend_serving.engine.coverage import switched_off
-from ascend_serving.errors import UserError
 from ascend_serving.engine.summary import as_table, summarise
+from ascend_serving.errors import UserError
 from ascend_serving.ops.device import Choice, Device, DeviceError, select_device
 from ascend_serving.scheduler.settings import OrderName
 

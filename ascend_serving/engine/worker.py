@@ -30,7 +30,9 @@ def _load_model(wrapper: Any, *args: Any, **kwargs: Any) -> None:
     config = wrapper.vllm_config
     placement.clear()
     # Our CPU platform has no other ops of its own, so it uses ours under any scheduler.
-    if launch_of(config) is None and not type(current_platform).__module__.startswith("ascend_serving"):
+    if launch_of(config) is None and not type(current_platform).__module__.startswith(
+        "ascend_serving"
+    ):
         return
     if switched_off():
         logger.info("%s is off: the vendor's layers run.", SWITCH)

@@ -51,7 +51,9 @@ _outcome: ContextVar[_Outcome] = ContextVar("outcome")
 def _note(status: HTTPStatus, kind: str, message: str) -> None:
     if outcome := _outcome.get(None):
         body = create_error_response(message, kind, status).model_dump()
-        retry = {} if status is HTTPStatus.BAD_REQUEST else {"Retry-After": str(RETRY_AFTER_SECONDS)}
+        retry = (
+            {} if status is HTTPStatus.BAD_REQUEST else {"Retry-After": str(RETRY_AFTER_SECONDS)}
+        )
         outcome.reply = JSONResponse(body, status, retry)
 
 
