@@ -15,8 +15,7 @@ _WINDOW = 128
 _RESERVE = 0.15
 # However loose its target, a job waits no longer than this before it counts as late.
 _MAX_PATIENCE = 300.0
-# Spare time that late jobs were given counts toward their share, up to this many seconds.
-_MAX_LATE_CREDIT = 1.0
+
 
 
 class MostDeadlines(Order):
@@ -50,7 +49,9 @@ class MostDeadlines(Order):
     def served(self, job: Job, seconds: float) -> None:
         if self._late:
             self._owed += seconds * (self._late_share - (job in self._late))
-            self._owed = max(self._owed, -_MAX_LATE_CREDIT)
+            # Spare capacity is no advance on the share, beyond the chunk that overshot it.
+            if job in self._late:
+                self._owed = max(self._owed, -seconds)
 
     def candidates(self, outlook: Outlook) -> Iterator[Job]:
         # A prompt's last chunk waits for the end of its step.

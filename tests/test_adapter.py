@@ -1,5 +1,7 @@
 """The adapter's mechanics, against vLLM's real scheduler."""
 
+from itertools import pairwise
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -79,11 +81,11 @@ def test_whole_prompts_go_first_and_decodes_never_starve():
     for index, (_, prompt, _) in enumerate(rows):
         assert run.steps[run.steps_of(index)[0]].tokens[index] == prompt
     decodes = run.steps_of(0)
-    assert max(b - a for a, b in zip(decodes, decodes[1:], strict=False)) == 2
+    assert max(b - a for a, b in pairwise(decodes)) == 2
 
 
 def test_chunks_fill_the_step_behind_the_decodes():
-    run = watch(trace((0, 10, 100), (0.1, 2000, 1)), ours(chunk_size=512))
+    run = watch(trace((0, 10, 100), (0.1, 2000, 1)), ours(OVERLAP[1], chunk_size=512))
     chunks = [run.steps[i].tokens for i in run.steps_of(1)]
     assert chunks == [{0: 1, 1: 511}] * 3 + [{0: 1, 1: 467}]
     assert run.records[1].token_times == [run.records[1].chunks[-1][1]]

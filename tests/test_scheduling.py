@@ -107,7 +107,7 @@ def test_a_request_brings_its_own_targets():
         if request.request_id == "10":
             request.sampling_params.extra_args = {"tpot_ms": 30}
         if request.request_id == "12":
-            request.sampling_params.extra_args = {"ttft_ms": 900}
+            request.sampling_params.extra_args = {"ttft_ms": 450}
 
     rows = [*WARM_UP, (6, 100, 60), (6.1, 3000, 1), (6.1, 3100, 1), (6.1, 9000, 1)]
     plain, tight = (watch(trace(*rows), ours(slo=SLO), on_request=f) for f in (id, tighten))

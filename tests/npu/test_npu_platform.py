@@ -1,0 +1,68 @@
+import pytest
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
+
+from ascend_serving.bench.run import Outcome
+from ascend_serving.bench.trace import synthetic
+from ascend_serving.cli.flags import parse_line
+from ascend_serving.config.errors import LaunchError
+from ascend_serving.config.toggle import OUR_SCHEDULER
+from ascend_serving.engine.plugin import cpu_platform
+from tests.harness import MODES, ours, watch
+from tests.launch_lines import ACCEPTED, ON, REFUSED, G, S, T, line
+
+
+@pytest.fixture(autouse=True)
+def fresh_ascend_config():
+    from vllm_ascend.ascend_config import clear_ascend_config
+
+    clear_ascend_config()
+
+
+def configure(model, flags):
+    args = AsyncEngineArgs.from_cli_args(parse_line([model, *flags]))
+    args.from_command_line = False
+    return args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+
+
+def test_our_cpu_platform_stays_out_of_the_way():
+    assert type(current_platform).__name__ == "NPUPlatform"
+    assert cpu_platform() is None
+
+
+@pytest.mark.parametrize("case", ACCEPTED.values(), ids=ACCEPTED)
+def test_accepted_lines_pass_through_the_real_platform(qwen, case):
+    config = configure(qwen, case.flags)
+    assert config.parallel_config.worker_cls.startswith("vllm_ascend")
+    assert (config.scheduler_config.scheduler_cls == OUR_SCHEDULER) == (case.scheduler == "ascend")
+    assert config.scheduler_config.async_scheduling
+    assert config.cache_config.block_size == 128
+    assert not {S, T, G, "ascend_serving_version"} & set(config.additional_config)
+    graph = config.compilation_config
+    # Where the line does not ask, vllm-ascend's default stands: graphs are on.
+    assert graph.cudagraph_mode.name == ("NONE" if "--enforce-eager" in case.flags else "FULL_AND_PIECEWISE")
+    assert set(case.captures) <= set(graph.cudagraph_capture_sizes)
+    if case.graph:
+        assert config.scheduler_config.max_num_seqs in graph.cudagraph_capture_sizes
+
+
+@pytest.mark.parametrize(("flags", "reasons"), REFUSED.values(), ids=REFUSED)
+def test_refused_lines_are_refused_here_too(qwen, flags, reasons):
+    with pytest.raises(LaunchError) as caught:
+        configure(qwen, flags)
+    assert len(caught.value.problems) == len(reasons)
+
+
+def test_launch_blocking_wins_over_graph_mode(qwen, monkeypatch):
+    monkeypatch.setenv("ASCEND_LAUNCH_BLOCKING", "1")
+    assert configure(qwen, line({T: ON}, 4096)).compilation_config.cudagraph_mode.name == "NONE"
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_workload_runs_to_the_end_on_the_patched_scheduler(mode):
+    replica = ours("--max-model-len 16384", kv_tokens=20_000, admission={"new_token_ratio": 0}, **MODES[mode])
+    run = watch(synthetic(60, 0).at_rate(30), replica)
+    assert "BalanceScheduler" in [base.__name__ for base in type(run.scheduler).__mro__]
+    assert all(record.outcome is Outcome.COMPLETED for record in run.records)
+    run.assert_nothing_held()
