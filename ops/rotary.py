@@ -44,12 +44,14 @@ def rotate_with_atb(
     import torch_npu
 
     width = cos_sin.shape[-1]
-    results = [x.clone(memory_format=torch.contiguous_format) for x in (query, key)]
-    if len(positions):
+    dense = torch.contiguous_format
+    results = [x.clone(memory_format=dense) for x in (query, key)]
+    if len(positions) and width == head_size:
+        torch_npu._npu_rotary_embedding(positions, *results, width, cos_sin, neox)
+    elif len(positions):
         parts = [x.unflatten(-1, (-1, head_size))[..., :width] for x in results]
-        dense = [part.contiguous().flatten(1) for part in parts]
-        torch_npu._npu_rotary_embedding(positions, *dense, width, cos_sin, neox)
-        if width < head_size:
-            for part, rotated in zip(parts, dense, strict=True):
-                part.copy_(rotated.view_as(part))
+        copies = [part.clone(memory_format=dense).flatten(1) for part in parts]
+        torch_npu._npu_rotary_embedding(positions, *copies, width, cos_sin, neox)
+        for part, rotated in zip(parts, copies, strict=True):
+            part.copy_(rotated.view_as(part))
     return results[0], results[1]

@@ -17,7 +17,6 @@ _RESERVE = 0.15
 _MAX_PATIENCE = 300.0
 
 
-
 class MostDeadlines(Order):
     """Jobs that can be on time, then those deferred for them, then the late ones, oldest first.
 

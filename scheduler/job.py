@@ -12,6 +12,9 @@ class Target:
     tpot: float = math.inf  # the mean gap between a request's tokens
 
 
+NO_TARGET = Target()
+
+
 @dataclass(slots=True, eq=False)
 class Job:
     """A request has tokens, and some are computed. Counts include the steps in flight."""
@@ -22,7 +25,7 @@ class Job:
     prefill: int
     # None where the client set no limit.
     max_tokens: int | None
-    target: Target = Target()
+    target: Target = NO_TARGET
     lora: int | None = None
 
     admitted: bool = False  # it holds a seat and memory

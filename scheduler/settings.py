@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 
-from .job import Target
+from .job import NO_TARGET, Target
 
 
 class OrderName(str, Enum):
@@ -26,7 +26,7 @@ class QueueLimits:
 class Settings:
     step_tokens: int
     chunking: bool = True
-    target: Target = Target()
+    target: Target = NO_TARGET
     max_gap: float = math.inf
     order: OrderName = OrderName.ARRIVAL
     late_share: float = 0.1

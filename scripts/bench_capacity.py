@@ -84,7 +84,7 @@ class Workload:
         return highest_rate(lambda rate: self.report(replica, rate).attainment >= share, guess)
 
     def baseline(self, share: float) -> tuple[int, float]:
-        """The best budget and its capacity. Another is searched only if it beats the best so far."""
+        """The best budget and its capacity. Another is searched only if it beats the best."""
         if share not in self.baselines:
             best = (BUDGETS[0], self.capacity(self.vllm(BUDGETS[0]), share, self.guess))
             for budget in BUDGETS[1:]:
@@ -98,7 +98,8 @@ class Workload:
     def describe(self, replica: Replica, rate: float) -> str:
         long = long_run(self.trace.at_rate(rate), replica, self.target)
         held = "can be held" if long.holds else f"cannot be held: {long.excess:.1%} excess"
-        return f"{rate:.3f}/s (worst wait {self.report(replica, rate).ttft_ms.max / 1e3:.0f} s, {held})"
+        wait = self.report(replica, rate).ttft_ms.max / 1e3
+        return f"{rate:.3f}/s (worst wait {wait:.0f} s, {held})"
 
 
 def say(work: Workload, text: str) -> None:
@@ -156,7 +157,8 @@ def overload(work: Workload) -> None:
     say(
         work,
         f"overload: goodput {goodput / peak:.2f}x vLLM's peak ({offered / offered_peak:.2f}x while "
-        f"requests arrive), {done} of {len(run.records)} finish, worst wait {worst_wait(run):.0f} s",
+        f"requests arrive), {done} of {len(run.records)} finish, "
+        f"worst wait {worst_wait(run):.0f} s",
     )
 
 

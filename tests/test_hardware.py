@@ -17,8 +17,6 @@ pytestmark = pytest.mark.parametrize(
 
 @each_case
 def test_ops_agree_with_the_reference(card, case):
-    if (card, case.op, case.dtype) == ("npu", "rope", torch.float32):
-        pytest.skip("the NPU's rotary op takes half precision only; the vendor's layer serves")
     assert_agrees(case, Device(card), card)
 
 

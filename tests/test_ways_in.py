@@ -60,7 +60,7 @@ def test_doctor():
 
 
 def install(source, folder):
-    """Into an environment of its own, which borrows this one's dependencies but not its checkout."""
+    """Into its own environment, which borrows this one's dependencies but not its checkout."""
     run(sys.executable, "-m", "venv", "--without-pip", folder, check=True)
     packages = next(folder.glob("lib/*/site-packages"))
     for entry in Path(sysconfig.get_path("purelib")).iterdir():

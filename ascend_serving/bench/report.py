@@ -151,11 +151,12 @@ def figures(report: Report) -> dict[str, str]:
     def spread(latency: Latency | None) -> str:
         return f"{latency.p50:.0f} / {latency.p90:.0f} / {latency.p99:.0f}" if latency else "-"
 
+    failed = (report.rejected, report.cancelled, report.errors)
     target = f"{shown(report.target_ttft_ms, 'g')} / {shown(report.target_tpot_ms, 'g')}"
     return {
         "arrivals/s": "at once" if report.rate is None else f"{report.rate:.2f}",
         "completed": f"{report.completed} of {report.requests}",
-        "rejected / cancelled / errors": f"{report.rejected} / {report.cancelled} / {report.errors}",
+        "rejected / cancelled / errors": " / ".join(map(str, failed)),
         "requests/s": f"{report.requests_per_s:.2f}",
         "output tokens/s": f"{report.output_tokens_per_s:.1f}",
         "TTFT ms p50 / p90 / p99": spread(report.ttft_ms),

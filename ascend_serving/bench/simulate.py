@@ -137,7 +137,8 @@ class Simulation:
 
     def _execute(self, output: Any) -> Step:
         work, decodes, context = Work(), 0, 0
-        sampled, chunks = [], []
+        sampled: list[list[int]] = []
+        chunks = []
         for request_id, tokens in output.num_scheduled_tokens.items():
             request = self.requests[request_id]
             computed = request.num_computed_tokens

@@ -21,7 +21,7 @@ Old lines may also carry --preemption-mode, --swap-space, --num-scheduler-steps,
 
 def command_parser(name: str, usage: str, description: str) -> argparse.ArgumentParser:
     """The parser for a command's own options. Read the line from `parse_known_args`' rest."""
-    parser = argparse.ArgumentParser(
+    return argparse.ArgumentParser(
         prog=f"ascend-serving {name}",
         usage=f"%(prog)s {usage}",
         description=description,
@@ -29,7 +29,6 @@ def command_parser(name: str, usage: str, description: str) -> argparse.Argument
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    return parser
 
 
 def split_options(

@@ -24,8 +24,8 @@ def run(argv: list[str]) -> int:
     parser = command_parser(
         "plan",
         "[TRACE] [--profile P]... --ttft-ms MS --tpot-ms MS [options] [launch flags]",
-        "Find, by simulation, the highest rate that one replica can hold for ever within a target.\n"
-        f"It uses the trace's first {_DEFAULT_REQUESTS} requests, and takes a few minutes a profile.",
+        "Find, by simulation, the highest rate that one replica holds for ever within a target.\n"
+        f"It uses the trace's first {_DEFAULT_REQUESTS} requests, and takes minutes a profile.",
     )
     add = parser.add_argument
     add(
@@ -148,7 +148,7 @@ def _describe(plan: dict[str, Any], options: argparse.Namespace) -> str:
             f"have to shed {plan['one_replica_must_shed']:.0%} of the prompt tokens."
         )
     lines += [
-        f"--max-num-seqs {plan['max_num_seqs']} covers the most that ran at once. The rule of thumb "
+        f"--max-num-seqs {plan['max_num_seqs']} covers the most that ran at once. A rule of thumb "
         f"(peak QPS x p99 output length / decode rate) gives {plan['max_num_seqs_rule_of_thumb']}.",
         plan["launch_line"],
     ]

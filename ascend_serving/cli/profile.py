@@ -12,7 +12,7 @@ from ascend_serving.errors import UserError
 def run(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="ascend-serving profile",
-        description="Fit a profile for simulate and plan to the latest 2,048 steps of a server that "
+        description="Fit a profile for simulate and plan to the last 2,048 steps of a server that "
         "runs our scheduler. Send it typical traffic first, with `ascend-serving replay`.",
     )
     add_server_options(parser)

@@ -191,6 +191,6 @@ def _explain(model: type[Section], error: ValidationError) -> Iterator[str]:
 def _section_at(model: type[Section], path: list[str]) -> type[Section]:
     for part in path:
         if field := model.model_fields.get(part):  # otherwise a tenant's name
-            options = (field.annotation, *get_args(field.annotation))
+            options: tuple[Any, ...] = (field.annotation, *get_args(field.annotation))
             model = next(o for o in options if hasattr(o, "model_fields"))
     return model

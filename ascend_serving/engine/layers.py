@@ -50,7 +50,7 @@ def install_ops(
         if fault := self_check(case, function, on):
             logger.error(
                 "Our %s failed its self-check on %s at width %d in %s: %s. The vendor's layer "
-                "takes over. Please report this, with the output of `ascend-serving doctor --json`.",
+                "takes over. Please report this with the output of `ascend-serving doctor --json`.",
                 case.op, on, case.width, case.dtype, fault,
             )  # fmt: skip
             placed[case.op] = "vendor (ours failed its self-check)"

@@ -117,7 +117,7 @@ def steerable_scheduler() -> Any:
             self._no_placeholders = not self.scheduler_config.async_scheduling and bool(
                 self.num_spec_tokens or self.use_pp
             )
-            # Tokens by request id, and what a request that is not listed gets: None for all it asks.
+            # Tokens by request id, and what any other request gets: None for all that it asks.
             self.grants: dict[str, int] = {}
             self.default_grant: int | None = None
 
@@ -152,11 +152,11 @@ def steerable_scheduler() -> Any:
             return super()._free_request(request, *args, **kwargs)
 
         def _update_after_schedule(self, output: Any) -> None:
-            base = super(AsyncScheduler, self) if self._no_placeholders else super()
+            base: Any = super(AsyncScheduler, self) if self._no_placeholders else super()
             base._update_after_schedule(output)
 
         def _update_request_with_output(self, request: Any, token_ids: list[int]) -> Any:
-            base = super(AsyncScheduler, self) if self._no_placeholders else super()
+            base: Any = super(AsyncScheduler, self) if self._no_placeholders else super()
             return base._update_request_with_output(request, token_ids)
 
     return Steerable

@@ -10,7 +10,7 @@ from ascend_serving.config.line import Line
 def summarise(line: Line, launch: Launch) -> dict[str, Any]:
     policy = launch.policy
     vllm_chunks = line.chunked_prefill_flag is not False and line.model.can_chunk
-    summary = {
+    summary: dict[str, Any] = {
         "device": line.device.value,
         "scheduler": "ascend" if policy else "vllm",
         "chunked_prefill": policy.chunking if policy else vllm_chunks,

@@ -20,7 +20,7 @@ class EngineMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         labels = {name: str(value) for name, value in self.summary.items() if value is not None}
         info = GaugeMetricFamily(
-            "ascend_serving:launch_info", "The launch in force.", labels=labels
+            "ascend_serving:launch_info", "The launch in force.", labels=list(labels)
         )
         info.add_metric(list(labels.values()), 1)
         yield info

@@ -26,7 +26,9 @@ def test_ops_survive_torch_compile(case):
 
 @pytest.fixture
 def config(qwen):
-    return EngineArgs(model=qwen, max_model_len=4096, additional_config={T: ON}).create_engine_config()
+    return EngineArgs(
+        model=qwen, max_model_len=4096, additional_config={T: ON}
+    ).create_engine_config()
 
 
 @pytest.fixture
@@ -42,7 +44,9 @@ def model(config):
 def test_our_ops_run_inside_vllm_ascends_layers_as_the_calls_its_passes_match(config, model):
     assert all(type(layer).__module__.startswith("vllm_ascend") for layer in model)
     excluded = left_to_vendor(config, Device.NPU, model)
-    assert install_ops(model, torch.float32, Device.NPU, "cpu", excluded) == dict.fromkeys(OPS, "torch_npu")
+    assert install_ops(model, torch.float32, Device.NPU, "cpu", excluded) == dict.fromkeys(
+        OPS, "torch_npu"
+    )
 
     targets = []
 
@@ -56,7 +60,12 @@ def test_our_ops_run_inside_vllm_ascends_layers_as_the_calls_its_passes_match(co
 
     with torch.no_grad():
         forward(torch.randn(3, 32))
-    assert {"npu.npu_rms_norm", "npu.npu_add_rms_norm", "npu.npu_swiglu", "ascend_serving.rope_npu"} <= set(targets)
+    assert {
+        "npu.npu_rms_norm",
+        "npu.npu_add_rms_norm",
+        "npu.npu_swiglu",
+        "ascend_serving.rope_npu",
+    } <= set(targets)
 
 
 def test_the_vendor_keeps_a_rope_that_it_fuses_and_a_norm_with_a_bias(config, model):

@@ -41,7 +41,9 @@ def test_accepted_lines_pass_through_the_real_platform(qwen, case):
     assert not {S, T, G, "ascend_serving_version"} & set(config.additional_config)
     graph = config.compilation_config
     # Where the line does not ask, vllm-ascend's default stands: graphs are on.
-    assert graph.cudagraph_mode.name == ("NONE" if "--enforce-eager" in case.flags else "FULL_AND_PIECEWISE")
+    assert graph.cudagraph_mode.name == (
+        "NONE" if "--enforce-eager" in case.flags else "FULL_AND_PIECEWISE"
+    )
     assert set(case.captures) <= set(graph.cudagraph_capture_sizes)
     if case.graph:
         assert config.scheduler_config.max_num_seqs in graph.cudagraph_capture_sizes
@@ -61,7 +63,9 @@ def test_launch_blocking_wins_over_graph_mode(qwen, monkeypatch):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_workload_runs_to_the_end_on_the_patched_scheduler(mode):
-    replica = ours("--max-model-len 16384", kv_tokens=20_000, admission={"new_token_ratio": 0}, **MODES[mode])
+    replica = ours(
+        "--max-model-len 16384", kv_tokens=20_000, admission={"new_token_ratio": 0}, **MODES[mode]
+    )
     run = watch(synthetic(60, 0).at_rate(30), replica)
     assert "BalanceScheduler" in [base.__name__ for base in type(run.scheduler).__mro__]
     assert all(record.outcome is Outcome.COMPLETED for record in run.records)
