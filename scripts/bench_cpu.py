@@ -70,19 +70,8 @@ def lengths(options: argparse.Namespace) -> list[Any]:
 
 
 def warm_up(url: str, options: argparse.Namespace) -> None:
-    command(
-        "replay",
-        *lengths(options),
-        "--requests",
-        8,
-        "--rate",
-        2,
-        "--seed",
-        99,
-        "--url",
-        url,
-        "--json",
-    )
+    few = ["--requests", 8, "--rate", 2, "--seed", 99]
+    command("replay", *lengths(options), *few, "--url", url, "--json")
 
 
 def schedulers(options: argparse.Namespace) -> None:
@@ -186,13 +175,13 @@ def main() -> None:
     add = parser.add_argument
     add("benchmark", choices=["schedulers", "batching"])
     add("trace", type=Path)
-    add("--requests", type=int, default=100)
+    add("--requests", type=int, default=80)
     add("--skip", type=int, default=0)
-    add("--prompt-scale", type=float, default=0.2)
-    add("--output-scale", type=float, default=0.1)
-    add("--rate", type=float, default=1.6, help="set it so that vLLM's best meets 50-75%%")
-    add("--ttft-ms", type=float, default=2000)
-    add("--tpot-ms", type=float, default=200)
+    add("--prompt-scale", type=float, default=0.1)
+    add("--output-scale", type=float, default=0.08)
+    add("--rate", type=float, default=1.2, help="set it so that vLLM's best meets 50-75%%")
+    add("--ttft-ms", type=float, default=3000)
+    add("--tpot-ms", type=float, default=300)
     add("--runs", type=int, default=3)
     add("--batch", type=int, default=16)
     add("--results", type=Path, default=Path("results"))

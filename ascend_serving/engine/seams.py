@@ -100,6 +100,13 @@ def define_cpu_kernels(map_slots: Callable[..., None]) -> torch.library.Library:
     return library
 
 
+def inspect_models_in_process() -> None:
+    """vLLM reads a new model class in a child process, only to keep CUDA uninitialised."""
+    import_module("vllm.model_executor.models.registry").__dict__.update(
+        _run_in_subprocess=lambda inspect: inspect()
+    )
+
+
 def steerable_scheduler() -> Any:
     """vLLM's scheduler with its private hooks under public names.
 

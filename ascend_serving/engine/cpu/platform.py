@@ -28,6 +28,12 @@ class TorchCpuPlatform(CpuPlatform):
         """The wheel's kernels are for CUDA."""
 
     @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        from ascend_serving.engine import seams
+
+        seams.inspect_models_in_process()
+
+    @classmethod
     def inference_mode(cls) -> Any:
         return torch.inference_mode()
 
