@@ -115,6 +115,13 @@ class CostModel:
             + per_pair * tokens * (computed + tokens / 2)
         )
 
+    def decode_time(self, tokens: int, context: int) -> float:
+        """What these decodes add to steps that run anyway."""
+        _, per_token, per_padded, _, per_decode, per_context, _ = self._prefill.shape.weights
+        return self._prefill.drift * (
+            (per_token + per_padded + per_decode) * tokens + per_context * context
+        )
+
     def overhead(self, decodes: Work) -> float:
         """What a full step spends on anything but its prefill."""
         tokens = decodes.tokens

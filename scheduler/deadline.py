@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from .job import Job
-from .order import SECONDS_PER_TOKEN, Order, Outlook
+from .order import SECONDS_PER_TOKEN, ByArrival, Outlook
 from .ranked import RankedQueue
 
 # Only this many of the earliest deadlines are weighed, which bounds the work of a step.
@@ -17,7 +17,7 @@ _RESERVE = 0.15
 _MAX_PATIENCE = 300.0
 
 
-class MostDeadlines(Order):
+class MostDeadlines(ByArrival):
     """Jobs that can be on time, then those deferred for them, then the late ones, oldest first.
 
     Late jobs go first whenever they are owed a step of their share.
@@ -25,7 +25,7 @@ class MostDeadlines(Order):
 
     def __init__(self, late_share: float) -> None:
         super().__init__()
-        self._late = RankedQueue()
+        self._late: RankedQueue[Job] = RankedQueue()
         self._late_share = late_share
         self._owed = 0.0
 
@@ -42,8 +42,8 @@ class MostDeadlines(Order):
         super().discard(job)
         self._late.discard(job)
 
-    def is_late(self, job: Job) -> bool:
-        return job in self._late
+    def __len__(self) -> int:
+        return len(self._queue) + len(self._late)
 
     def served(self, job: Job, seconds: float) -> None:
         if self._late:
@@ -75,6 +75,7 @@ class MostDeadlines(Order):
             elif outlook.start + alone > self.rank(job):
                 self._queue.discard(job)
                 self._late.put(job, job.arrival)
+                job.late = True
             else:
                 durations[job] = alone / outlook.prefill_share
         return resumed, durations

@@ -13,6 +13,7 @@ class Target:
 
 
 NO_TARGET = Target()
+EVERYONE_ELSE = "*"
 
 
 @dataclass(slots=True, eq=False)
@@ -27,11 +28,15 @@ class Job:
     max_tokens: int | None
     target: Target = NO_TARGET
     lora: int | None = None
+    tenant: str = EVERYONE_ELSE
+    urgency: float = 0  # higher goes first
 
     admitted: bool = False  # it holds a seat and memory
     computed: int = 0  # before admission, the tokens last seen in the prefix cache
     generated: int = 0
     first_token_at: float | None = None
+    late: bool = False  # it can no longer meet its first-token deadline
+    promoted: bool = False  # it waited too long at its own urgency, and is never displaced
 
     @property
     def remaining(self) -> int:

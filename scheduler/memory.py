@@ -55,10 +55,20 @@ class MemoryForecast:
         blocks_for = self._engine.blocks_for
         return sum(blocks_for(now + more) - blocks_for(now) for more, now in sizes)
 
-    def _output_left(self, job: Job, length: int) -> int:
+    def ratio(self, decoding: Iterable[Job]) -> float:
+        """The part of the output that requests may still write for which room is kept."""
+        if self._ratio is not None:
+            return self._ratio
+        jobs = list(decoding)
+        allowed = sum(self._output_allowed(job, job.computed) for job in jobs)
+        return sum(self._output_left(job, job.computed) for job in jobs) / max(1, allowed)
+
+    def _output_allowed(self, job: Job, length: int) -> int:
         limit = self._engine.max_length - length
-        if job.max_tokens is not None:
-            limit = min(limit, job.max_tokens - job.generated)
+        return limit if job.max_tokens is None else min(limit, job.max_tokens - job.generated)
+
+    def _output_left(self, job: Job, length: int) -> int:
+        limit = self._output_allowed(job, length)
         if self._ratio is None:
             return max(0, min(limit, self.lengths.remaining(job.generated)))
         return max(0, round(limit * self._ratio))

@@ -1,14 +1,17 @@
-"""Bound the queue: which requests are turned away, and when they might try again."""
+"""Bound the queue: which requests are turned away."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 
 from .job import Job
-from .settings import QueueLimits
+from .ranked import RankedQueue
+from .settings import PolicyName, Settings
 
 
 class Refusal(str, Enum):
     QUEUE_FULL = "queue_full"
+    TENANT_QUEUE_FULL = "tenant_queue_full"
     WAITED_TOO_LONG = "waited_too_long"
     NEVER_FITS = "never_fits"
 
@@ -22,24 +25,65 @@ class Shed:
 class Backlog:
     """The requests that have never been admitted, oldest first."""
 
-    def __init__(self, limits: QueueLimits) -> None:
-        self._limits = limits
-        self._sizes: dict[Job, int] = {}
+    def __init__(self, settings: Settings) -> None:
         self.tokens = 0
+        self._settings = settings
+        self._limits = settings.queue
+        self._sizes: dict[Job, int] = {}
+        self._by_tenant: dict[str, dict[Job, None]] = {}
+        self._least_urgent: RankedQueue[Job] = RankedQueue()
 
-    def has_room_for(self, job: Job) -> bool:
+    def shed_for(self, job: Job) -> list[Shed]:
+        """Who must go for the queue to keep its limits: nobody, lesser jobs, or the new one."""
+        if self._queued(job.tenant) >= self._settings.tenant(job.tenant).max_queued:
+            return [Shed(job, Refusal.TENANT_QUEUE_FULL)]
+        shed: list[Shed] = []
+        requests, tokens, lesser = len(self._sizes), self.tokens, self._lesser(job)
         # An empty queue takes any prompt, or one over the token limit could never be served.
-        return not self._sizes or (
-            len(self._sizes) < self._limits.requests
-            and self.tokens + job.prefill <= self._limits.tokens
-        )
+        while requests and (
+            requests >= self._limits.requests or tokens + job.prefill > self._limits.tokens
+        ):
+            if (other := next(lesser, None)) is None:
+                return [Shed(job, Refusal.QUEUE_FULL)]
+            shed.append(Shed(other, Refusal.QUEUE_FULL))
+            requests, tokens = requests - 1, tokens - self._sizes[other]
+        return shed
+
+    def _lesser(self, job: Job) -> Iterator[Job]:
+        """The less urgent jobs, or those of the tenant with most queued for its weight."""
+        if self._settings.policy is PolicyName.WFQ:
+            longest = max(self._by_tenant, key=self._length)
+            for taken, other in enumerate(reversed(self._by_tenant[longest])):
+                if self._length(longest, -taken) <= self._length(job.tenant, 1):
+                    return
+                yield other
+            return
+        for other in self._least_urgent:
+            if other.promoted:
+                continue
+            if other.urgency >= job.urgency:
+                return
+            yield other
+
+    def _queued(self, tenant: str) -> int:
+        return len(self._by_tenant.get(tenant, ()))
+
+    def _length(self, tenant: str, change: int = 0) -> float:
+        return (self._queued(tenant) + change) / self._settings.tenant(tenant).weight
 
     def add(self, job: Job) -> None:
         self._sizes[job] = job.prefill
         self.tokens += job.prefill
+        self._by_tenant.setdefault(job.tenant, {})[job] = None
+        self._least_urgent.put(job, (job.urgency, -job.arrival))
 
     def discard(self, job: Job) -> None:
-        self.tokens -= self._sizes.pop(job, 0)
+        if job in self._sizes:
+            self.tokens -= self._sizes.pop(job)
+            self._least_urgent.discard(job)
+            del self._by_tenant[job.tenant][job]
+            if not self._by_tenant[job.tenant]:
+                del self._by_tenant[job.tenant]
 
     def expired(self, now: float) -> list[Job]:
         jobs = []
@@ -48,3 +92,6 @@ class Backlog:
                 break
             jobs.append(job)
         return jobs
+
+    def __contains__(self, job: Job) -> bool:
+        return job in self._sizes

@@ -1,33 +1,38 @@
-"""A queue kept in order of a number, so that a step reads only its head."""
+"""A queue kept in order of a rank, so that a step reads only its head."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from itertools import count
+from typing import Any, Generic, TypeVar
 
-from .job import Job
+T = TypeVar("T", bound=Hashable)
 
 
-class RankedQueue:
+class RankedQueue(Generic[T]):
     def __init__(self) -> None:
-        self._entries: list[tuple[float, int, Job]] = []
-        self._keys: dict[Job, tuple[float, int]] = {}
+        self._entries: list[tuple[Any, int, T]] = []
+        self._keys: dict[T, tuple[Any, int]] = {}
         self._ties = count()
 
-    def put(self, job: Job, rank: float) -> None:
-        """Add the job, or move it. Equal ranks keep their order of entry."""
-        self.discard(job)
-        key = self._keys[job] = (rank, next(self._ties))
-        insort(self._entries, (*key, job))
+    def put(self, item: T, rank: float | tuple[float, float]) -> None:
+        """Add the item, or move it. Equal ranks keep their order of entry."""
+        self.discard(item)
+        key = self._keys[item] = (rank, next(self._ties))
+        insort(self._entries, (*key, item))
 
-    def discard(self, job: Job) -> None:
-        if (key := self._keys.pop(job, None)) is not None:
+    def discard(self, item: T) -> None:
+        if (key := self._keys.pop(item, None)) is not None:
             del self._entries[bisect_left(self._entries, key)]
 
-    def __contains__(self, job: Job) -> bool:
-        return job in self._keys
+    @property
+    def first(self) -> T:
+        return self._entries[0][2]
 
-    def __iter__(self) -> Iterator[Job]:
-        return (job for _, _, job in self._entries)
+    def __contains__(self, item: T) -> bool:
+        return item in self._keys
+
+    def __iter__(self) -> Iterator[T]:
+        return (item for _, _, item in self._entries)
 
     def __len__(self) -> int:
         return len(self._entries)

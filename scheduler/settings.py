@@ -1,11 +1,18 @@
 """What the user asked of the policy, and what the engine allows."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
 
-from .job import NO_TARGET, Target
+from .job import EVERYONE_ELSE, NO_TARGET, Target
+
+
+class PolicyName(str, Enum):
+    FCFS = "fcfs"
+    PRIORITY = "priority"
+    WFQ = "wfq"
 
 
 class OrderName(str, Enum):
@@ -23,6 +30,19 @@ class QueueLimits:
 
 
 @dataclass(frozen=True)
+class Tenant:
+    weight: float = 1
+    max_running: float = math.inf
+    max_queued: float = math.inf
+    target: Target | None = None
+    max_gap: float = math.inf
+    max_urgency: float = 0  # where an API key names the tenant
+
+
+_UNLISTED = Tenant()
+
+
+@dataclass(frozen=True)
 class Settings:
     step_tokens: int
     chunking: bool = True
@@ -34,6 +54,25 @@ class Settings:
     max_running: float = math.inf
     max_prefills: float = math.inf
     queue: QueueLimits = QueueLimits()
+    policy: PolicyName = PolicyName.FCFS
+    higher_first: bool = False
+    preemption_threshold: float = 1
+    tenants: Mapping[str, Tenant] = field(default_factory=dict)
+
+    def label(self, name: str) -> str:
+        """Unlisted names share one label, so that clients cannot grow what is kept by label."""
+        return name if name in self.tenants else EVERYONE_ELSE
+
+    def tenant(self, name: str) -> Tenant:
+        return self.tenants.get(self.label(name), _UNLISTED)
+
+    def target_of(self, name: str) -> Target:
+        return self.tenant(name).target or self.target
+
+    @cached_property
+    def tightest(self) -> Target:
+        targets = [self.target, *(self.target_of(name) for name in self.tenants)]
+        return Target(min(t.ttft for t in targets), min(t.tpot for t in targets))
 
 
 @dataclass(frozen=True)

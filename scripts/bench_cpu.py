@@ -179,7 +179,7 @@ def main() -> None:
     add("--skip", type=int, default=0)
     add("--prompt-scale", type=float, default=0.1)
     add("--output-scale", type=float, default=0.08)
-    add("--rate", type=float, default=1.2, help="set it so that vLLM's best meets 50-75%%")
+    add("--rate", type=float, default=1.5, help="set it so that vLLM's best meets 50-75%%")
     add("--ttft-ms", type=float, default=3000)
     add("--tpot-ms", type=float, default=300)
     add("--runs", type=int, default=3)

@@ -84,7 +84,6 @@ ACCEPTED = {
         line(length=4096, flags="--scheduling-policy wfq --priority-weights user_a:3,user_b:1"),
         "ascend",
         False,
-        warns=["wfq", "--priority-weights"],
     ),
     "nested": Accepted(line({T: ON | {S: CHUNKING}}, 4096), "ascend", True, True, 4096),
     "vLLM's own flag": Accepted(

@@ -57,8 +57,8 @@ def test_another_family_starts_with_a_warning(tmp_path):
         ({"slo": {"ttft_ms": 1, "tpot_ms": 1}}, "slo"),
         (ON | {"chunk_size": 512}, "chunk_size"),
         (ON | {"tenants": {"*": {"weight": 2}}}, "tenants"),
-        (ON | {"cache": {"eviction": "weighted"}}, "cache"),
-        (ON | {"policy": "priority"}, "policy"),
+        (ON | {"tenants": {"a": {"kv_share": 0.5}}}, "kv_share"),
+        (ON | {"priority_order": "higher_first"}, "priority_order"),
         (ON | {"overload": {"late_share": 0.5}}, "late_share"),
     ],
 )

@@ -48,7 +48,7 @@ def url(tmp_path_factory):
     with serving(command, folder / "log") as url:
         yield url
     log = (folder / "log").read_text()
-    assert "--swap-space 16.0 has no effect" in log and "max_num_batched_tokens  1024" in log
+    assert "--swap-space 16 has no effect" in log and "max_num_batched_tokens  1024" in log
 
 
 @pytest.fixture
@@ -154,7 +154,9 @@ def test_overload_gets_true_statuses(client, url):
     seated = [client.completions.create(model=REAL_MODEL, **ENDLESS) for _ in range(2)]
     with seated[0], seated[1], ThreadPoolExecutor() as threads:
         queued = threads.map(fails, [True, False, True])
-        wait_for(lambda: metric(url, 'ascend_serving:requests_waiting{reason="seats"') == 3)
+        wait_for(
+            lambda: metric(url, 'ascend_serving:requests_waiting{engine="0",reason="seats"') == 3
+        )
         full = [fails(stream) for stream in (True, False)]
         errors = [*full, *queued]
     assert [error.status_code for error in errors] == [429, 429, 503, 503, 503]

@@ -53,10 +53,12 @@ def check_line(flags: list[str], device: Device) -> dict[str, Any]:
 
     from ascend_serving.config.launch import resolve
     from ascend_serving.engine.arguments import read_line
+    from ascend_serving.engine.hooks import check_keys
     from ascend_serving.engine.summary import summarise
 
     try:
         args = AsyncEngineArgs.from_cli_args(parse_line(flags))
+        check_keys(args)
         line = read_line(args, device, UsageContext.OPENAI_API_SERVER)
         launch = resolve(line)
     except LaunchError as error:

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import re
 from importlib import metadata
 from typing import NoReturn
 
@@ -80,12 +79,12 @@ def parse_line(line: list[str]) -> argparse.Namespace:
 
     parser = make_arg_parser(Parser(prog="ascend-serving serve"))
     old = parser.add_argument_group("OldFlags", "Flags that vLLM has removed.")
-    old.add_argument("--preemption-mode", type=str.lower, choices=["recompute", "swap"])
-    old.add_argument("--swap-space", type=float, metavar="GIB")
+    old.add_argument("--preemption-mode", metavar="{recompute,swap}")
+    old.add_argument("--swap-space", metavar="GIB")
     old.add_argument("--num-scheduler-steps", type=int)
-    old.add_argument("--priority-weights", type=_weights, metavar="NAME:WEIGHT,...")
+    old.add_argument("--priority-weights", metavar="NAME:WEIGHT,...")
     policy = seams.option(parser, "--scheduling-policy")
-    policy.choices = [*policy.choices, "wfq"]
+    policy.type, policy.choices = str.lower, [*policy.choices, "wfq"]
 
     try:
         args = parser.parse_args(line)
@@ -97,15 +96,4 @@ def parse_line(line: list[str]) -> argparse.Namespace:
     if args.model_tag is None and args.model == parser.get_default("model") not in line:
         raise LaunchError("No model is named. Give its folder or its Hugging Face name first.")
     args.model = args.model_tag or args.model
-    if args.scheduling_policy == "wfq":  # only our scheduler knows it
-        args.additional_config = dict(args.additional_config)
-        section = args.additional_config.setdefault("ascend_scheduler_config", {})
-        if isinstance(section, dict):
-            section.setdefault("enabled", True)
     return args
-
-
-def _weights(text: str) -> str:
-    if not all(re.fullmatch(r"[^:]+:\s*\d+(\.\d+)?\s*", pair) for pair in text.split(",")):
-        raise argparse.ArgumentTypeError(f"{text!r} should look like user_a:3,user_b:1")
-    return text

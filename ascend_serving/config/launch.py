@@ -3,14 +3,23 @@
 import math
 from dataclasses import dataclass
 
+from ascend_serving.config.cache import CachePlan, cache_problems, plan_cache
+from ascend_serving.config.classes import (
+    class_problems,
+    has_slo,
+    max_gap_of,
+    policy_name,
+    read_tenants,
+    target_of,
+)
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.graph import Graph, plan_graph
 from ascend_serving.config.line import Line
 from ascend_serving.config.notices import notices
 from ascend_serving.config.rules import broken_rules, round_up
 from ascend_serving.config.schema import OverloadKeys, SchedulerKeys, read_our_keys
+from ascend_serving.config.swap import plan_swap
 from ascend_serving.config.toggle import Toggle, read_toggle
-from ascend_serving.scheduler.job import Target
 from ascend_serving.scheduler.settings import OrderName, QueueLimits, Settings
 
 CHUNK_SIZE = 2048
@@ -26,20 +35,26 @@ class Launch:
     seats: int
     prefix_caching: bool | None  # None leaves it to vLLM
     graph: Graph
+    swap_bytes: int
+    cache: CachePlan | None  # None without our scheduler, or without prefix caching
     warnings: list[str]
 
 
 def resolve(line: Line) -> Launch:
     config = read_our_keys(line.additional_config)
     toggle = read_toggle(line, config)
-    problems = toggle.problems + (broken_rules(line, toggle) if toggle.ours else [])
+    documented = toggle.chunking and toggle.keys.constraints == "modelarts"
+    problems = list(toggle.problems)
+    if toggle.ours:
+        problems += broken_rules(line, toggle)
+        problems += class_problems(line, toggle.keys)
+        problems += cache_problems(line, toggle.keys, documented)
     if line.scheduling_policy == "wfq" and not toggle.ours:
         problems.append("--scheduling-policy wfq needs our scheduler. Enable it, or use fcfs.")
     if problems:
         raise LaunchError(*problems)
 
     warnings = list(notices(line, config, toggle))
-    documented = toggle.chunking and toggle.keys.constraints == "modelarts"
     prefix_caching = line.prefix_caching
     if documented and prefix_caching is None:
         prefix_caching = False
@@ -55,11 +70,15 @@ def resolve(line: Line) -> Launch:
     if policy:
         warnings += _policy_notices(toggle.keys, policy, seats, prefix_caching)
     graph = plan_graph(line, config, seats, step_tokens)
-    return Launch(policy, budget, seats, prefix_caching, graph, warnings + graph.warnings)
+    caches = line.caches_prefixes(prefix_caching)
+    swap = plan_swap(line, toggle.keys if policy else SchedulerKeys(), caches)
+    cache = plan_cache(line, toggle.keys, policy.tenants) if policy and caches else None
+    warnings += swap.warnings + graph.warnings
+    return Launch(policy, budget, seats, prefix_caching, graph, swap.host_bytes, cache, warnings)
 
 
 def _chunk_size(keys: SchedulerKeys) -> int:
-    return keys.chunk_size or (CHUNK_SIZE_WITH_SLO if keys.slo else CHUNK_SIZE)
+    return keys.chunk_size or (CHUNK_SIZE_WITH_SLO if has_slo(keys) else CHUNK_SIZE)
 
 
 def _derive_budget(line: Line, toggle: Toggle, documented: bool) -> int:
@@ -78,14 +97,18 @@ def _policy(line: Line, toggle: Toggle, budget: int) -> Settings:
     return Settings(
         step_tokens=min(_chunk_size(keys), budget) if toggle.chunking else budget,
         chunking=toggle.chunking,
-        target=Target(slo.ttft_ms / 1000, slo.tpot_ms / 1000) if slo else Target(),
-        max_gap=slo.itl_ms / 1000 if slo and slo.itl_ms else math.inf,
-        order=keys.order or (OrderName.DEADLINE if slo else OrderName.ARRIVAL),
+        target=target_of(slo),
+        max_gap=max_gap_of(slo),
+        order=keys.order or (OrderName.DEADLINE if has_slo(keys) else OrderName.ARRIVAL),
         late_share=keys.overload.late_share,
         new_token_ratio=None if ratio == "auto" else ratio,
         max_running=keys.admission.max_running_requests or math.inf,
         max_prefills=keys.admission.prefill_max_requests or math.inf,
         queue=_queue_limits(keys.overload, SERVER_QUEUE if line.serves_http else QueueLimits()),
+        policy=policy_name(line, keys),
+        higher_first=keys.priority_order == "higher_first",
+        preemption_threshold=keys.preemption_threshold,
+        tenants=read_tenants(line, keys),
     )
 
 

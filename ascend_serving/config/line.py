@@ -1,9 +1,10 @@
 """The facts of a launch line that the rules need, free of vLLM's types."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ascend_serving.config.schema import Pin
 from ascend_serving.ops.device import Device
 
 
@@ -18,6 +19,9 @@ class Model:
     can_chunk: bool = True
     caches_prefixes: bool = True
     multimodal: bool = False
+    mixture_of_experts: bool = False
+    # The tokens that every chat starts with if it starts with this pin. None without a tokenizer.
+    render: Callable[[Pin], list[int]] | None = None
 
 
 @dataclass(frozen=True)
@@ -48,3 +52,9 @@ class Line:
     graph_mode_flag: str | None = None
     graph_sizes_flag: bool = False
     parallel_groups: int = 0
+    cards: int = 1  # of one replica
+    data_parallel: bool = False
+    kv_connector: bool = False
+
+    def caches_prefixes(self, resolved: bool | None) -> bool:
+        return self.model.caches_prefixes if resolved is None else resolved

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from ascend_serving.config.errors import LaunchError, nearest
 from ascend_serving.config.source import FORMAT_VERSION, VERSION_KEY
-from ascend_serving.scheduler.settings import OrderName
+from ascend_serving.scheduler.eviction import Eviction
+from ascend_serving.scheduler.settings import OrderName, PolicyName
 
 SCHEDULER = "ascend_scheduler_config"
 TURBO = "ascend_turbo_graph_config"
@@ -57,12 +58,34 @@ class Tenant(Section):
     max_queued: Count | None = None
     kv_share: Share | None = None
     slo: Slo | None = None
+    max_priority: Annotated[int, BeforeValidator(_not_boolean)] | None = None
+
+
+def _pin_shorthand(value: Any) -> Any:
+    if isinstance(value, str):
+        return {"text": value}
+    is_message = isinstance(value, dict) and "role" in value
+    if is_message or isinstance(value, list):
+        return {"messages": [value] if is_message else value}
+    return value
+
+
+class Pin(Section):
+    text: str | None = None  # a system prompt
+    messages: list[dict[str, Any]] = []
+    tools: list[dict[str, Any]] = []
+    file: str | None = None
+    tenant: Name | None = None
+
+    _shorthand = model_validator(mode="before")(_pin_shorthand)
 
 
 class CacheKeys(Section):
-    eviction: Literal["lru", "weighted", "partition"] = "lru"
-    session_ttl_s: Positive | None = None
-    pinned: list[Any] = []
+    eviction: Eviction = Eviction.REUSE
+    session_ttl_s: Positive = 1200
+    pinned: Annotated[list[Pin], Field(max_length=256)] = []
+    # Under a half, so that the largest pin can be computed in what the pins leave.
+    max_pinned_share: Annotated[Positive, Field(le=0.45)] = 0.25
 
 
 class ChunkingSwitch(Section):
@@ -75,14 +98,14 @@ class SchedulerKeys(ChunkingSwitch):
     constraints: Literal["modelarts", "engine"] = "modelarts"
     chunk_size: Count | None = None
     slo: Slo | None = None
-    policy: Literal["fcfs", "priority", "wfq"] = "fcfs"
+    policy: PolicyName | None = None
     order: OrderName | None = None
     priority_order: Literal["lower_first", "higher_first"] = "lower_first"
     preemption_mode: Literal["recompute", "swap"] = "recompute"
     preemption_threshold: Annotated[Number, Field(ge=0)] = 1
     admission: AdmissionKeys = AdmissionKeys()
     overload: OverloadKeys = OverloadKeys()
-    tenants: dict[Name, Tenant] = {}
+    tenants: Annotated[dict[Name, Tenant], Field(max_length=1024)] = {}
     cache: CacheKeys = CacheKeys()
 
     # The removed vllm-ascend scheduler's keys.
@@ -132,11 +155,12 @@ class RequestKeys(Section):
 SectionT = TypeVar("SectionT", bound=Section)
 # High enough to let vllm-ascend's own `xlite_graph_config` and `ascend_fusion_config` pass.
 _NEAR_MISS = 0.8
+MAX_REQUEST_KEYS = 256
 
 
 def is_ours(key: Any, model: type[Section] = OurKeys) -> bool:
     """Near misses count, so that they are refused and not silently passed on."""
-    return nearest(str(key), model.model_fields, _NEAR_MISS) is not None
+    return key in model.model_fields or bool(nearest(str(key), model.model_fields, _NEAR_MISS))
 
 
 def read_our_keys(config: Mapping[str, Any]) -> OurKeys:
@@ -153,10 +177,19 @@ def read_our_keys(config: Mapping[str, Any]) -> OurKeys:
 
 
 def read_request_keys(extra_args: Mapping[str, Any]) -> RequestKeys:
+    if len(extra_args) > MAX_REQUEST_KEYS:
+        raise ValueError(f"vllm_xargs has over {MAX_REQUEST_KEYS} keys. Remove some.")
     keys, problems = _validate(RequestKeys, extra_args)
     if keys is None:
         raise ValueError("Invalid vllm_xargs: " + " ".join(problems))
     return keys
+
+
+def read_pin(data: Any, origin: str) -> Pin:
+    try:
+        return Pin.model_validate(data)
+    except ValidationError as error:
+        raise LaunchError(*(f"In {origin}, {fault}" for fault in _explain(Pin, error))) from None
 
 
 def _validate(model: type[SectionT], data: Mapping[str, Any]) -> tuple[SectionT | None, list[str]]:
@@ -190,7 +223,7 @@ def _explain(model: type[Section], error: ValidationError) -> Iterator[str]:
 
 def _section_at(model: type[Section], path: list[str]) -> type[Section]:
     for part in path:
-        if field := model.model_fields.get(part):  # otherwise a tenant's name
+        if field := model.model_fields.get(part):  # otherwise a tenant's name, or a place in a list
             options: tuple[Any, ...] = (field.annotation, *get_args(field.annotation))
             model = next(o for o in options if hasattr(o, "model_fields"))
     return model

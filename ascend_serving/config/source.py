@@ -23,7 +23,7 @@ _FULL_WIDTH = "\u201c\u201d\u2018\u2019\uff02\uff0c\uff1a\uff5b\uff5d"
 def read_additional_config(value: str) -> dict[str, Any]:
     value = value.strip()
     try:
-        config = _read_file(value[1:]) if value.startswith("@") else _parse_json(value)
+        config = _read_launch_file(value[1:]) if value.startswith("@") else _parse_json(value)
     except RecursionError:
         raise _too_deep() from None
     if not isinstance(config, dict):
@@ -40,26 +40,37 @@ def preset_names() -> list[str]:
     return sorted(file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml"))
 
 
-def _read_file(name: str) -> Any:
+def _read_launch_file(name: str) -> Any:
     path = Path(name).expanduser()
     if not path.is_file() and name in preset_names():
         path = Path(str(resources.files("ascend_serving.configs") / f"{name}.yaml"))
+    presets = ", ".join(preset_names())
+    return read_data(path, f"After @, give a JSON or YAML file, or one of the presets {presets}.")
+
+
+def read_bytes(path: Path, fix: str) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise LaunchError(
-            f"Cannot read {path}: {error.strerror}. After @, give a JSON or YAML file, or one of "
-            f"the presets {', '.join(preset_names())}."
-        ) from None
+        raise LaunchError(f"Cannot read {path}: {error.strerror}. {fix}") from None
     if len(data) > MAX_BYTES:
-        raise LaunchError(f"{path} is over {MAX_BYTES >> 20} MiB. Is it really a launch file?")
-    if path.suffix.lower() not in (".yaml", ".yml"):
-        return _parse_json(data, str(path))
+        raise LaunchError(f"{path} is over {MAX_BYTES >> 20} MiB. {fix}")
+    return data
+
+
+def read_data(path: Path, fix: str) -> Any:
+    """A JSON or YAML file, within the limits of size and nesting."""
+    data = read_bytes(path, fix)
     try:
-        return yaml.load(data, _UniqueKeyLoader)
+        is_yaml = path.suffix.lower() in (".yaml", ".yml")
+        value = yaml.load(data, _UniqueKeyLoader) if is_yaml else _parse_json(data, str(path))
     except (yaml.YAMLError, TypeError) as error:
         raise LaunchError(f"{path} is not valid YAML: {error}") from None
+    except RecursionError:
+        raise _too_deep() from None
+    _check_size(value)
+    return value
 
 
 def _parse_json(source: str | bytes, origin: str = "--additional-config") -> Any:
@@ -107,7 +118,7 @@ class _UniqueKeyLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _check_size(config: dict[str, Any]) -> None:
+def _check_size(config: Any) -> None:
     """Counts values as used, since YAML aliases can make a small file a huge object."""
     pending: list[tuple[Any, int]] = [(config, 1)]
     for value, depth in pending:

@@ -41,7 +41,8 @@ def read_toggle(line: Line, config: OurKeys) -> Toggle:
         problems.append(
             f"{SCHEDULER}.enabled and {rival} each select a scheduler. Remove one of them."
         )
-    ours = bool(turbo.enabled if keys.enabled is None else keys.enabled) and not rival
+    implied = turbo.enabled or line.scheduling_policy == "wfq"  # only our scheduler knows wfq
+    ours = bool(implied if keys.enabled is None else keys.enabled) and not rival
     return Toggle(keys, ours, ours and any(given.values()), problems)
 
 

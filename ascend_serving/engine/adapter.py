@@ -10,19 +10,23 @@ from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.request_queue import FCFSRequestQueue
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.request import Request, RequestStatus
 
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.engine import seams, status
+from ascend_serving.engine.cache import make_cache
 from ascend_serving.engine.carrier import launch_of
+from ascend_serving.engine.pins import Pins
 from ascend_serving.engine.pool import Pool
-from ascend_serving.engine.translate import describe_engine, make_job, refusal_reason
+from ascend_serving.engine.translate import describe_engine, keys_of, make_job, refusal_output
+from ascend_serving.scheduler.admission import cheapest_to_lose
 from ascend_serving.scheduler.job import Job
 from ascend_serving.scheduler.policy import Plan, Policy
 
 Steerable: Any = seams.steerable_scheduler()
 status.install()
+_COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 
 
 class AscendScheduler(Steerable):
@@ -33,27 +37,56 @@ class AscendScheduler(Steerable):
             raise LaunchError(
                 'Select our scheduler with "ascend_scheduler_config": {"enabled": true}.'
             )
+        self.cache = make_cache(self, launch.cache, launch.policy)
+        self.pins = Pins(self, launch.cache)
         # `policy` is vLLM's own attribute.
-        self.planner = Policy(launch.policy, describe_engine(self), cache=self)
+        self.planner = Policy(launch.policy, describe_engine(self, self.pins.blocks), self.cache)
         self.max_num_scheduled_tokens = self.planner.settings.step_tokens
         self.waiting: Any = Pool(self._on_waiting)
         self.rejected: Counter[str] = Counter()
         self._jobs: dict[str, Job] = {}
         self._last_scheduled = time.monotonic()
 
+    def has_requests(self) -> bool:
+        if request := self.pins.next_request():
+            self.add_request(request)
+        return super().has_requests()
+
+    def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
+        self.pins.release()
+        if reset := super().reset_prefix_cache(*args, **kwargs):
+            self.cache.was_reset()
+        return reset
+
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         now = self._last_scheduled = time.monotonic()
         self._release_unblocked()
-        output = self._schedule_within(self.planner.plan(now), *args, **kwargs)
+        plan = self.planner.plan(now)
+        self._make_room(plan, now)
+        output = self._schedule_within(plan, *args, **kwargs)
 
         jobs = self._jobs
         for data in output.scheduled_new_reqs:  # vLLM may have found more cached than we did
             jobs[data.req_id].computed = data.num_computed_tokens
+            self.cache.wants(data.req_id, [])
         for request_id in output.scheduled_cached_reqs.resumed_req_ids:
             computed = self.requests[request_id].num_computed_tokens
             jobs[request_id].computed = computed - output.num_scheduled_tokens[request_id]
+            self.cache.wants(request_id, [])
         self.planner.started({jobs[i]: n for i, n in output.num_scheduled_tokens.items()}, now)
         return output
+
+    def _make_room(self, plan: Plan, now: float) -> None:
+        for job in plan.displaced:
+            self.displace(self.requests[job.id], now)
+        # If memory runs out in this step, vLLM preempts from the end of `running`.
+        if (
+            self.cache.free_blocks()
+            < len(self.running) + sum(plan.grants.values()) // self.block_size
+        ):
+            self.running.sort(
+                key=lambda r: cheapest_to_lose(self._jobs[r.request_id]), reverse=True
+            )
 
     def _schedule_within(self, plan: Plan, *args: Any, **kwargs: Any) -> SchedulerOutput:
         self.grants = {job.id: 0 for job in self.planner.prefilling}
@@ -74,7 +107,12 @@ class AscendScheduler(Steerable):
                 else:  # preempted just now
                     pool.add_request(request)
             for request in skipped:
-                self.planner.withdrawn(self._jobs[request.request_id])
+                job = self._jobs[request.request_id]
+                if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+                    job.computed = request.num_computed_tokens
+                    self.planner.loading(job)
+                else:
+                    self.planner.withdrawn(job)
                 blocked.add_request(request)
 
     def _release_unblocked(self) -> None:
@@ -87,17 +125,22 @@ class AscendScheduler(Steerable):
         job = self._jobs.get(request.request_id)
         if job is None:
             self.requests[request.request_id] = request  # vLLM enqueues first, but we look it up
+            keys = keys_of(request)
             job = self._jobs[request.request_id] = make_job(
-                request, self.planner.settings.target, self._arrival(request), self.max_model_len
+                request, keys, self.planner.settings, self._arrival(request), self.max_model_len
             )
+            self.cache.arrived(request, job.tenant, session=keys.session is not None)
             self.planner.arrived(job)
             return
-        preempted = job.admitted and request.status == RequestStatus.PREEMPTED
+        was_admitted = job.admitted
         job.prefill = request.num_tokens
         job.computed = request.num_computed_tokens
         job.generated = request.num_output_tokens
         job.admitted = job.computed > 0  # its KV came from elsewhere, and holds blocks
-        self.planner.returned(job, preempted)
+        if was_admitted and not job.admitted:
+            self.planner.preempted(job, for_memory=not self.was_displaced(request))
+        else:
+            self.planner.returned(job)
 
     def _arrival(self, request: Request) -> float:
         """Requests are handed over between steps, so one may have waited for up to a step."""
@@ -128,39 +171,28 @@ class AscendScheduler(Steerable):
                 elif (accepted_drafts := len(output.new_token_ids) - 1) > 0:
                     job.generated += accepted_drafts
                     job.computed += accepted_drafts
-        for request in self.skipped_waiting:  # a streaming session that awaits more input
-            if job := jobs.get(request.request_id):
+        for request in self.skipped_waiting:
+            job = jobs.get(request.request_id)
+            if job and request.status == RequestStatus.WAITING_FOR_STREAMING_REQ:
                 self.planner.withdrawn(job)
 
     def _shed(self, outputs: dict[int, EngineCoreOutputs], now: float) -> None:
         for shed in self.planner.take_shed(now):
-            # vLLM sends no output for a request that it is told to finish.
-            for _, client in self.finish_requests(shed.job.id, RequestStatus.FINISHED_ERROR):
+            if request := self.requests.get(shed.job.id):
+                self.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
                 self.rejected[shed.refusal.value] += 1
-                outputs.setdefault(client, EngineCoreOutputs()).outputs.append(
-                    EngineCoreOutput(
-                        shed.job.id,
-                        new_token_ids=[],
-                        finish_reason=FinishReason.ERROR,
-                        stop_reason=refusal_reason(shed.refusal),
-                    )
-                )
+                # vLLM sends no output for a request that it is told to finish.
+                batch = outputs.setdefault(request.client_index, EngineCoreOutputs())
+                batch.outputs.append(refusal_output(request, shed.refusal))
+
+    def on_preempting(self, request: Request) -> None:
+        self.cache.releasing(request, finished=False)
 
     def on_freed(self, request: Request) -> None:
+        self.pins.ended(request)
+        self.cache.releasing(request, finished=True)
         if job := self._jobs.pop(request.request_id, None):
-            if request.status in (
-                RequestStatus.FINISHED_STOPPED,
-                RequestStatus.FINISHED_LENGTH_CAPPED,
-            ):
-                self.planner.completed(job, request.num_output_tokens)
+            if request.status in _COMPLETED:
+                self.planner.completed(job, request.num_output_tokens, time.monotonic())
             else:
                 self.planner.withdrawn(job)
-
-    # The policy's view of the KV cache.
-
-    def free_blocks(self) -> int:
-        return self.kv_cache_manager.block_pool.get_num_free_blocks()
-
-    def lookup(self, job: Job) -> tuple[int, int]:
-        groups, tokens = self.cached_prefix(self.requests[job.id])
-        return tokens, sum(block.ref_cnt > 0 for blocks in groups for block in blocks)

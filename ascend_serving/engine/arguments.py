@@ -3,9 +3,10 @@
 import copy
 import dataclasses
 import os
+from functools import partial
 from typing import Any
 
-from vllm.config import CUDAGraphMode
+from vllm.config import CUDAGraphMode, KVTransferConfig
 from vllm.platforms import current_platform
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from vllm.usage.usage_lib import UsageContext
@@ -16,6 +17,7 @@ from ascend_serving.config.launch import Launch
 from ascend_serving.config.line import Line, Model
 from ascend_serving.config.schema import is_ours
 from ascend_serving.config.toggle import OUR_SCHEDULER
+from ascend_serving.engine.chat_prefix import chat_prefix
 from ascend_serving.ops.device import Device
 
 NPU_BLOCK_SIZE = 128
@@ -67,6 +69,9 @@ def read_line(args: Any, device: Device, usage: UsageContext | None) -> Line:
             )
         ),
         parallel_groups=(args.tensor_parallel_size > 1) + (args.data_parallel_size > 1),
+        cards=args.tensor_parallel_size * args.pipeline_parallel_size,
+        data_parallel=args.data_parallel_size > 1,
+        kv_connector=bool(args.kv_transfer_config or args.kv_offloading_size),
     )
 
 
@@ -90,9 +95,13 @@ def _model_config(args: Any) -> Any:
             plain.quantization = None
         return plain.create_model_config()
     except (OSError, ValueError) as error:
-        details = error.errors() if hasattr(error, "errors") else [{"msg": str(error)}]
-        causes = " ".join(detail["msg"].removeprefix("Value error, ") for detail in details)
-        raise LaunchError(f"The model {args.model} cannot be set up: {causes}") from None
+        raise LaunchError(f"The model {args.model} cannot be set up: {cause_of(error)}") from None
+
+
+def cause_of(error: Exception) -> str:
+    """vLLM's own refusal, without pydantic's wrapping."""
+    details = error.errors() if hasattr(error, "errors") else [{"msg": str(error)}]
+    return " ".join(detail["msg"].removeprefix("Value error, ") for detail in details)
 
 
 def _describe_model(args: Any, config: Any) -> Model:
@@ -106,6 +115,8 @@ def _describe_model(args: Any, config: Any) -> Model:
         and not (args.disable_chunked_mm_input or config.is_mm_prefix_lm),
         caches_prefixes=config.is_prefix_caching_supported,
         multimodal=config.is_multimodal_model,
+        mixture_of_experts=config.is_moe,
+        render=None if args.skip_tokenizer_init else partial(chat_prefix, args, config),
     )
 
 
@@ -142,6 +153,12 @@ def apply_launch(args: Any, line: Line, launch: Launch) -> Any:
     if launch.graph.sizes:
         args.cudagraph_capture_sizes = list(launch.graph.sizes)
         args.max_num_seqs = launch.seats
+    if launch.swap_bytes:
+        args.kv_transfer_config = KVTransferConfig(
+            kv_connector="SimpleCPUOffloadConnector",
+            kv_role="kv_both",
+            kv_connector_extra_config={"cpu_bytes_to_use": launch.swap_bytes},
+        )
     if (policy := launch.policy) is None:
         return args
 

@@ -1,37 +1,43 @@
 """Wrap the vLLM methods that all four ways in pass through."""
 
 import argparse
+import os
 import sys
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, NoReturn
 
 from vllm.engine.arg_utils import EngineArgs
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
+from vllm.v1.engine.input_processor import InputProcessor
 
+from ascend_serving.config.api_keys import has_tenant_keys, read_tenant_keys
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.launch import resolve
-from ascend_serving.config.schema import SchedulerKeys, is_ours, read_request_keys
+from ascend_serving.config.schema import SchedulerKeys, is_ours
 from ascend_serving.config.source import read_additional_config
-from ascend_serving.engine import seams, worker
-from ascend_serving.engine.arguments import apply_launch, read_line
-from ascend_serving.engine.carrier import attach, launch_of
+from ascend_serving.engine import caller, seams, worker
+from ascend_serving.engine.arguments import apply_launch, cause_of, read_line
+from ascend_serving.engine.carrier import attach
 from ascend_serving.engine.coverage import switched_off
 from ascend_serving.engine.summary import as_table, summarise
 from ascend_serving.errors import UserError
 from ascend_serving.ops.device import Choice, Device, DeviceError, select_device
-from ascend_serving.scheduler.settings import OrderName
 
 # Under vLLM's name, so that its log settings apply.
 logger = init_logger("vllm.ascend_serving")
 MIDDLEWARE = "ascend_serving.server.middleware.Middleware"
 OLD_FLAGS = ("preemption_mode", "swap_space", "num_scheduler_steps", "priority_weights")
+# Set by `ascend_serving.LLM`, since vLLM's constructor builds the arguments itself.
+old_keywords: ContextVar[dict[str, Any] | None] = ContextVar("old_keywords", default=None)
 
 
 def install() -> None:
     seams.wrap(EngineArgs, "add_cli_args")(_add_cli_args)
     seams.wrap(EngineArgs, "from_cli_args")(_from_cli_args)
     seams.wrap(EngineArgs, "create_engine_config")(_create_engine_config)
-    seams.on_request_params(validate_request)
+    seams.wrap(InputProcessor, "process_inputs")(caller.process_inputs)
+    seams.on_request_params(caller.validate_params)
     worker.install()
 
 
@@ -56,29 +62,56 @@ def _additional_config(value: str) -> dict[str, Any]:
 def _from_cli_args(original: Any, cls: type, namespace: argparse.Namespace) -> Any:
     args = original(cls, namespace)
     args.from_command_line = True
-    args.old_flags = {
-        "--" + name.replace("_", "-"): value
-        for name in OLD_FLAGS
-        if (value := getattr(namespace, name, None)) is not None
-    }
+    args.old_flags = _as_flags(vars(namespace))
+    args.chat_settings = tuple(
+        getattr(namespace, name, None) for name in ("chat_template", "default_chat_template_kwargs")
+    )
     # vLLM reads this list later, when it builds the app.
     middleware = getattr(namespace, "middleware", None)
-    if middleware is not None and _concerns_us(args) and MIDDLEWARE not in middleware:
+    wanted = _concerns_us(args) or has_tenant_keys() or "NPU_STATUS_FILE_PATH" in os.environ
+    if middleware is not None and wanted and MIDDLEWARE not in middleware:
         namespace.middleware = [*middleware, MIDDLEWARE]
+    args.other_frontend = (
+        getattr(namespace, "grpc", False) or "VLLM_RUST_FRONTEND_PATH" in os.environ
+    )
     return args
+
+
+def _as_flags(values: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "--" + name.replace("_", "-"): value
+        for name in OLD_FLAGS
+        if (value := values.get(name)) is not None
+    }
 
 
 def _concerns_us(args: Any) -> bool:
     config = args.additional_config
     keys = config if isinstance(config, dict) else ()
     misplaced = any(key in SchedulerKeys.model_fields for key in keys)
-    return misplaced or any(map(is_ours, keys)) or bool(getattr(args, "old_flags", None))
+    old = getattr(args, "old_flags", None) or args.scheduling_policy == "wfq"
+    return misplaced or any(map(is_ours, keys)) or bool(old)
+
+
+def check_keys(args: Any) -> None:
+    if read_tenant_keys() and getattr(args, "other_frontend", False):
+        raise LaunchError("Tenants' API keys guard only the Python HTTP server. Use that one.")
+
+
+def _refuse(args: Any, error: Exception) -> NoReturn:
+    if not getattr(args, "from_command_line", False):
+        raise error
+    print(error, file=sys.stderr)
+    raise SystemExit(2) from None
 
 
 def _create_engine_config(
     original: Any, args: Any, usage_context: Any = None, *more: Any, **kwargs: Any
 ) -> Any:
+    if keywords := old_keywords.get():
+        args.old_flags = _as_flags(keywords)
     try:
+        check_keys(args)
         if isinstance(args.additional_config, str):
             args.additional_config = read_additional_config(args.additional_config)
         if not _concerns_us(args):
@@ -89,12 +122,11 @@ def _create_engine_config(
         line = read_line(args, choice.device, usage_context)
         launch = resolve(line)
     except (UserError, DeviceError) as error:
-        if not getattr(args, "from_command_line", False):
-            raise
-        print(error, file=sys.stderr)
-        raise SystemExit(2) from None
-
-    config = original(apply_launch(args, line, launch), usage_context, *more, **kwargs)
+        _refuse(args, error)
+    try:
+        config = original(apply_launch(args, line, launch), usage_context, *more, **kwargs)
+    except (ValueError, NotImplementedError) as error:
+        _refuse(args, LaunchError(f"vLLM says: {cause_of(error)}"))
     summary = summarise(line, launch)
     attach(config, launch, summary)
     table = as_table(summary | {"device": f"{choice.device.value} ({choice.reason})"})
@@ -117,18 +149,3 @@ def _serving_device() -> Choice:
         f"{loaded or 'empty'} platform. Launch with `ascend-serving serve`, which sets "
         "VLLM_PLUGINS to suit, or set ASCEND_SERVING_DEVICE."
     )
-
-
-def validate_request(vllm_config: Any, params: Any) -> None:
-    launch = launch_of(vllm_config)
-    if launch is None or not getattr(params, "extra_args", None):
-        return
-    keys = read_request_keys(params.extra_args)
-    policy = launch.policy
-    effective = {
-        "ttft_ms": policy is not None and policy.order is OrderName.DEADLINE,
-        "tpot_ms": policy is not None and policy.chunking,
-    }
-    for name in keys.model_fields_set:
-        if not effective.get(name):
-            logger.warning_once("vllm_xargs.%s has no effect with this launch line.", name)

@@ -1,5 +1,6 @@
 """Every private vLLM name that we use or replace, and the check that they are all still there."""
 
+import asyncio
 import functools
 from collections.abc import Callable
 from importlib import import_module
@@ -20,7 +21,10 @@ _PRIVATE_NAMES = {
         "Scheduler._update_after_schedule",
         "Scheduler._update_request_with_output",
         "Scheduler._free_request",
+        "Scheduler._preempt_request",
+        "Scheduler._build_kv_connector_meta",
     ),
+    "vllm.v1.engine.core_client": ("AsyncMPClient._call_utility_async",),
     "vllm.v1.core.kv_cache_coordinator": ("KVCacheCoordinator.find_longest_cache_hit",),
     "vllm.v1.engine.input_processor": ("InputProcessor._validate_params",),
 }
@@ -71,6 +75,12 @@ def on_request_params(validate: Callable[[Any, Any], None]) -> None:
     def _(original: Any, processor: Any, params: Any, *args: Any, **kwargs: Any) -> None:
         validate(processor.vllm_config, params)
         original(processor, params, *args, **kwargs)
+
+
+async def call_every_engine(client: Any, method: str, *args: Any) -> list[Any]:
+    """vLLM's own call returns only the first data-parallel engine's answer."""
+    calls = [client._call_utility_async(method, *args, engine=e) for e in client.core_engines]
+    return await asyncio.gather(*calls)
 
 
 def option(parser: Any, flag: str) -> Any:
@@ -127,14 +137,31 @@ def steerable_scheduler() -> Any:
             # Tokens by request id, and what any other request gets: None for all that it asks.
             self.grants: dict[str, int] = {}
             self.default_grant: int | None = None
+            self._displaced: set[str] = set()
 
         def on_freed(self, request: Any) -> None:
+            raise NotImplementedError
+
+        def on_preempting(self, request: Any) -> None:
             raise NotImplementedError
 
         def is_ready(self, request: Any) -> bool:
             """Whether a request is past waiting for its grammar, remote KV or more input."""
             blocked = self._is_blocked_waiting_status(request.status)
             return not blocked or self._try_promote_blocked_waiting_request(request)
+
+        def displace(self, request: Any, now: float) -> None:
+            """Preempt a request ahead of `schedule()`, whose output will report it."""
+            self.running.remove(request)
+            self._displaced.add(request.request_id)
+            self._preempt_request(request, now)
+
+        def was_displaced(self, request: Any) -> bool:
+            return request.request_id in self._displaced
+
+        def _build_kv_connector_meta(self, connector: Any, output: Any) -> Any:
+            output.preempted_req_ids |= self._displaced
+            return super()._build_kv_connector_meta(connector, output)
 
         def cached_prefix(self, request: Any) -> tuple[Any, int]:
             """Like `get_computed_blocks`, but it leaves the hit-rate statistics alone."""
@@ -154,11 +181,17 @@ def steerable_scheduler() -> Any:
                 tokens = min(tokens, grant and max(grant, self.cache_config.block_size))
             return super()._mamba_block_aligned_split(request, tokens, *cached)
 
+        def _preempt_request(self, request: Any, *args: Any) -> None:
+            self.on_preempting(request)
+            super()._preempt_request(request, *args)
+
         def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
             self.on_freed(request)
             return super()._free_request(request, *args, **kwargs)
 
         def _update_after_schedule(self, output: Any) -> None:
+            output.preempted_req_ids |= self._displaced
+            self._displaced.clear()
             base: Any = super(AsyncScheduler, self) if self._no_placeholders else super()
             base._update_after_schedule(output)
 

@@ -14,24 +14,27 @@ def summarise(line: Line, launch: Launch) -> dict[str, Any]:
         "device": line.device.value,
         "scheduler": "ascend" if policy else "vllm",
         "chunked_prefill": policy.chunking if policy else vllm_chunks,
-        "prefix_caching": line.model.caches_prefixes
-        if launch.prefix_caching is None
-        else launch.prefix_caching,
+        "prefix_caching": line.caches_prefixes(launch.prefix_caching),
         "max_model_len": line.model.max_length,
         "max_num_batched_tokens": launch.budget,
         "max_num_seqs": launch.seats,
         "graph_mode": launch.graph.name is not None,
         "graph_backend": launch.graph.name,
         "graph_capture_sizes": list(launch.graph.sizes) or None,
+        "swap_gib": launch.swap_bytes / (1 << 30) or None,
     }
     if policy:
         summary |= {
             "chunk_size": policy.step_tokens if policy.chunking else None,
+            "policy": policy.policy.value,
             "order": policy.order.value,
             "ttft_ms": _milliseconds(policy.target.ttft),
             "tpot_ms": _milliseconds(policy.target.tpot),
             "itl_ms": _milliseconds(policy.max_gap),
         }
+    if cache := launch.cache:
+        summary["eviction"] = cache.settings.eviction.value
+        summary["pinned_tokens"] = sum(len(pin.tokens) for pin in cache.pins) or None
     return summary
 
 

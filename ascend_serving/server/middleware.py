@@ -1,65 +1,100 @@
-"""The one ASGI middleware that we add to vLLM's app, where the line has a key of ours."""
+"""The one ASGI middleware that we add to vLLM's app."""
 
 import asyncio
 import contextlib
-from typing import Any
+from http import HTTPStatus
 
-from fastapi import FastAPI, HTTPException, Request
-from prometheus_client import REGISTRY
+from fastapi import FastAPI
+from fastapi.responses import JSONResponse
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.websockets import WebSocketClose
+from vllm import envs
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from ascend_serving.engine import seams
-from ascend_serving.engine.carrier import summary_of
+from ascend_serving.engine import caller, seams
+from ascend_serving.engine.carrier import launch_of, summary_of
 from ascend_serving.engine.status import read_status
-from ascend_serving.server import refusals
+from ascend_serving.server import refusals, routes
+from ascend_serving.server.access import OPEN_ROUTES, Access, with_body
+from ascend_serving.server.body import BadBody, read_body
+from ascend_serving.server.health import Health
 from ascend_serving.server.metrics import EngineMetrics
 
-# Under /v1, so that vLLM's API key guards it.
-STEPS_ROUTE = "/v1/ascend_serving/steps"
 # The engine answers between steps. Past this, a scrape gets the figures from before.
-_STATUS_TIMEOUT = 1.0
+_SCRAPE_WAIT = 1.0
 
-seams.wrap(AsyncLLM, "generate")(refusals.watch_generation)
-_metrics = EngineMetrics()
-REGISTRY.register(_metrics)
+seams.wrap(AsyncLLM, "generate")(refusals.watch_results)
+seams.wrap(AsyncLLM, "encode")(refusals.watch_results)
 
 
 class Middleware:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._attached = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            self._attach(scope["app"])
-            if scope["method"] == "POST":
+        if scope["type"] == "lifespan":
+            await self._start(scope["app"])
+            return await self._app(scope, receive, send)
+        path = scope["path"].removeprefix(scope.get("root_path", "")).rstrip("/")
+        if scope["type"] == "http" and (path in OPEN_ROUTES or scope["method"] == "OPTIONS"):
+            return await (await self._open_route(path))(scope, receive, send)
+        return await self._guarded(scope, receive, send)
+
+    async def _start(self, app: FastAPI) -> None:
+        client = self._client = app.state.engine_client
+        self._access = Access([k for k in app.state.args.api_key or [envs.VLLM_API_KEY] if k])
+        self._health = Health(client)
+        config = client.vllm_config
+        self._metrics = EngineMetrics(summary_of(config) if launch_of(config) else {})
+        self._metrics.register()
+        app.include_router(routes.router)
+        while routes.runs_our_scheduler(client) and not self._health.fault():
+            with contextlib.suppress(asyncio.TimeoutError):
+                statuses = await routes.within(_SCRAPE_WAIT, read_status(client))
+                if all(status["pins_ready"] for status in statuses):
+                    return
+            await asyncio.sleep(0.1)
+
+    async def _open_route(self, path: str) -> ASGIApp:
+        if path in ("/health", "/ping"):
+            if fault := self._health.fault():
+                body = {"health": "false", "reason": fault}
+                return JSONResponse(body, HTTPStatus.SERVICE_UNAVAILABLE)
+            return JSONResponse({"health": "true"})
+        if (
+            path == "/metrics"
+            and routes.runs_our_scheduler(self._client)
+            and not self._client.errored
+        ):
+            with contextlib.suppress(asyncio.TimeoutError):
+                self._metrics.statuses = await routes.within(
+                    _SCRAPE_WAIT, read_status(self._client)
+                )
+        return self._app
+
+    async def _guarded(self, scope: Scope, receive: Receive, send: Send) -> None:
+        http = scope["type"] == "http"
+        if (who := self._access.check(Headers(scope=scope))) is None:
+            message = "This route needs an API key, sent as `Authorization: Bearer KEY`."
+            refusal = refusals.error(HTTPStatus.UNAUTHORIZED, message) if http else WebSocketClose()
+            return await refusal(scope, receive, send)
+        scope["headers"] = self._access.for_vllm(scope["headers"])
+        has_body = http and scope["method"] not in ("GET", "HEAD")
+        if has_body:
+            try:
+                body, receive = await read_body(scope, receive)
+            except ClientDisconnect:
+                return None
+            except BadBody as error:
+                return await refusals.error(error.status, str(error))(scope, receive, send)
+            who = with_body(who, body)
+            del body  # or it would live as long as the request
+        token = caller.current.set(who)
+        try:
+            if has_body:
                 return await refusals.respond(self._app, scope, receive, send)
-            if scope["path"].rstrip("/").endswith("/metrics"):
-                await _refresh_metrics(scope["app"].state.engine_client)
-        return await self._app(scope, receive, send)
-
-    def _attach(self, app: FastAPI) -> None:
-        if not self._attached:
-            self._attached = True
-            _metrics.summary = summary_of(app.state.engine_client.vllm_config)
-            app.add_api_route(STEPS_ROUTE, _recent_steps)
-
-
-def _is_ours() -> bool:
-    return _metrics.summary["scheduler"] == "ascend"
-
-
-async def _refresh_metrics(engine_client: Any) -> None:
-    if _is_ours() and not engine_client.errored:
-        with contextlib.suppress(asyncio.TimeoutError):
-            # Shielded: vLLM's client fails if it gets the answer to a cancelled call.
-            call = asyncio.shield(read_status(engine_client))
-            _metrics.status = await asyncio.wait_for(call, _STATUS_TIMEOUT)
-
-
-async def _recent_steps(request: Request) -> dict[str, Any]:
-    """The sizes and times of the latest steps, which a step-cost profile is fitted to."""
-    if not _is_ours():
-        raise HTTPException(404, "Only our scheduler times steps. Enable ascend_scheduler_config.")
-    return await asyncio.shield(read_status(request.app.state.engine_client, with_steps=True))
+            return await self._app(scope, receive, send)
+        finally:
+            caller.current.reset(token)

@@ -15,6 +15,7 @@ from typing import Any
 from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm.entrypoints.serve.utils.error_response import create_error_response
+from vllm.v1.engine.exceptions import EngineDeadError
 
 from ascend_serving.engine.translate import refusal_in
 from ascend_serving.scheduler.overload import Refusal
@@ -23,19 +24,27 @@ RETRY_AFTER_SECONDS = 5
 _REPLIES = {
     Refusal.QUEUE_FULL: (
         HTTPStatus.TOO_MANY_REQUESTS,
-        "RateLimitError",
         "The server's queue is full (max_queued_requests or max_queued_tokens). Retry later.",
+    ),
+    Refusal.TENANT_QUEUE_FULL: (
+        HTTPStatus.TOO_MANY_REQUESTS,
+        "This tenant's queue is full (max_queued). Retry later.",
     ),
     Refusal.WAITED_TOO_LONG: (
         HTTPStatus.SERVICE_UNAVAILABLE,
-        "ServiceUnavailableError",
         "The request waited past max_wait_ms without starting. Retry later.",
     ),
     Refusal.NEVER_FITS: (
         HTTPStatus.BAD_REQUEST,
-        "BadRequestError",
         "The request does not fit in this server's KV cache. Shorten the prompt or max_tokens.",
     ),
+}
+_RETRY = {"Retry-After": str(RETRY_AFTER_SECONDS)}
+# Each status's error type, and its headers.
+_KINDS = {
+    HTTPStatus.TOO_MANY_REQUESTS: ("RateLimitError", _RETRY),
+    HTTPStatus.SERVICE_UNAVAILABLE: ("ServiceUnavailableError", _RETRY),
+    HTTPStatus.UNAUTHORIZED: ("AuthenticationError", {"WWW-Authenticate": "Bearer"}),
 }
 
 
@@ -48,29 +57,32 @@ class _Outcome:
 _outcome: ContextVar[_Outcome] = ContextVar("outcome")
 
 
-def _note(status: HTTPStatus, kind: str, message: str) -> None:
+def error(status: HTTPStatus, message: str) -> JSONResponse:
+    kind, headers = _KINDS.get(status, ("BadRequestError", {}))
+    return JSONResponse(create_error_response(message, kind, status).model_dump(), status, headers)
+
+
+def _note(status: HTTPStatus, message: str) -> None:
     if outcome := _outcome.get(None):
-        body = create_error_response(message, kind, status).model_dump()
-        retry = (
-            {} if status is HTTPStatus.BAD_REQUEST else {"Retry-After": str(RETRY_AFTER_SECONDS)}
-        )
-        outcome.reply = JSONResponse(body, status, retry)
+        outcome.reply = error(status, message)
 
 
-async def watch_generation(original: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-    """Wraps `AsyncLLM.generate`."""
+async def watch_results(original: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+    """Wraps `AsyncLLM.generate` and `AsyncLLM.encode`."""
     async with aclosing(original(*args, **kwargs)) as results:
         while True:
             try:
                 result = await anext(results)
             except StopAsyncIteration:
                 return
-            except ValueError as error:
-                _note(HTTPStatus.BAD_REQUEST, "BadRequestError", str(error))
+            except ValueError as cause:
+                _note(HTTPStatus.BAD_REQUEST, str(cause))
                 raise
-            for output in result.outputs:
-                if refusal := refusal_in(output):
-                    _note(*_REPLIES[refusal])
+            except EngineDeadError:
+                _note(HTTPStatus.SERVICE_UNAVAILABLE, "The engine has stopped. Retry later.")
+                raise
+            if refusal := refusal_in(result):
+                _note(*_REPLIES[refusal])
             yield result
 
 

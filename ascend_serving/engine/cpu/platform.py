@@ -4,11 +4,13 @@ import os
 from typing import TYPE_CHECKING, Any
 
 import torch
+from vllm.logger import init_logger
 from vllm.platforms.cpu import CpuPlatform
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+logger = init_logger("vllm.ascend_serving")
 GIB = 1 << 30
 MAX_DEFAULT_KV_BYTES = 2 * GIB
 # Attention gathers whole blocks, so small ones waste less.
@@ -67,6 +69,10 @@ class TorchCpuPlatform(CpuPlatform):
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.compilation_config.custom_ops = ["none"]  # they would call missing kernels
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+
+        if cache.cache_dtype.startswith(("fp8", "int8")):
+            logger.warning("--kv-cache-dtype %s has no effect on the CPU.", cache.cache_dtype)
+            cache.cache_dtype = "auto"
 
         executor = parallel.distributed_executor_backend
         start_method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn")

@@ -1,0 +1,84 @@
+"""Who goes first: the policy and the tenants, from the keys and from the flags."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ascend_serving.config.errors import LaunchError
+from ascend_serving.config.line import Line
+from ascend_serving.config.schema import SCHEDULER, SchedulerKeys, Slo
+from ascend_serving.config.schema import Tenant as TenantKeys
+from ascend_serving.scheduler.job import NO_TARGET, Target
+from ascend_serving.scheduler.settings import PolicyName, Tenant
+
+WEIGHTS = "--priority-weights"
+_PAIR = re.compile(r"\s*(.{1,256}?)\s*[:=\uff1a]\s*(\d+\.?\d*|\.\d+)\s*")
+
+
+def policy_name(line: Line, keys: SchedulerKeys) -> PolicyName:
+    return keys.policy or PolicyName(line.scheduling_policy)
+
+
+def target_of(slo: Slo | None) -> Target:
+    return Target(slo.ttft_ms / 1000, slo.tpot_ms / 1000) if slo else NO_TARGET
+
+
+def max_gap_of(slo: Slo | None) -> float:
+    return slo.itl_ms / 1000 if slo and slo.itl_ms else math.inf
+
+
+def has_slo(keys: SchedulerKeys) -> bool:
+    return bool(keys.slo) or any(tenant.slo for tenant in keys.tenants.values())
+
+
+def class_problems(line: Line, keys: SchedulerKeys) -> Iterator[str]:
+    if keys.policy and line.scheduling_policy not in ("fcfs", keys.policy):
+        yield (
+            f"--scheduling-policy is {line.scheduling_policy} but {SCHEDULER}.policy is "
+            f"{keys.policy.value}. Keep one of them."
+        )
+    try:
+        weights = _weights(line.old_flags.get(WEIGHTS))
+    except LaunchError as error:
+        yield from error.problems
+        return
+    for name, tenant in keys.tenants.items():
+        if (
+            "weight" in tenant.model_fields_set
+            and weights.get(name, tenant.weight) != tenant.weight
+        ):
+            yield f"{WEIGHTS} and tenants give {name} different weights. Keep one of them."
+
+
+def read_tenants(line: Line, keys: SchedulerKeys) -> dict[str, Tenant]:
+    weights = _weights(line.old_flags.get(WEIGHTS))
+    sign = 1 if keys.priority_order == "higher_first" else -1
+    # A tenant that has only a weight is otherwise like everyone else.
+    sections = dict.fromkeys(weights, keys.tenants.get("*", TenantKeys())) | keys.tenants
+    return {
+        name: Tenant(
+            weight=weights.get(name, section.weight),
+            max_running=section.max_running or math.inf,
+            max_queued=section.max_queued or math.inf,
+            target=target_of(section.slo) if section.slo else None,
+            max_gap=max_gap_of(section.slo),
+            max_urgency=sign * (section.max_priority or 0),
+        )
+        for name, section in sections.items()
+    }
+
+
+def _weights(given: Any) -> dict[str, float]:
+    if isinstance(given, Mapping):
+        given = ",".join(f"{name}:{weight}" for name, weight in given.items())
+    weights = {}
+    for part in filter(str.strip, re.split("[,;\uff0c]", str(given or ""))):
+        pair = _PAIR.fullmatch(part)
+        if not pair or not 0 < float(pair[2]) < math.inf or pair[1] in weights:
+            raise LaunchError(
+                f"{WEIGHTS} has {part[:60]!r}. Give each name once, with a weight above 0, as in "
+                "user_a:3,user_b:1."
+            )
+        weights[pair[1]] = float(pair[2])
+    return weights

@@ -1,0 +1,49 @@
+"""Whether a preempted request is swapped to host memory, through vLLM's offloading connector."""
+
+import re
+from dataclasses import dataclass, field
+
+from ascend_serving.config.errors import LaunchError
+from ascend_serving.config.line import Line
+from ascend_serving.config.schema import SchedulerKeys
+from ascend_serving.ops.device import Device
+
+MODE, SPACE = "--preemption-mode", "--swap-space"
+_DEFAULT_GIB = 4
+_SIZE = re.compile(r"\s*(\d{1,6}(?:\.\d*)?|\.\d+)\s*(?:([mgt])i?b?)?\s*", re.IGNORECASE)
+_UNITS = {"m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
+
+
+@dataclass(frozen=True)
+class Swap:
+    host_bytes: int = 0  # for the whole replica; 0 recomputes
+    warnings: list[str] = field(default_factory=list)
+
+
+def plan_swap(line: Line, keys: SchedulerKeys, prefix_caching: bool) -> Swap:
+    mode = str(line.old_flags.get(MODE, keys.preemption_mode)).strip().lower()
+    space = line.old_flags.get(SPACE)
+    size = _SIZE.fullmatch(str(_DEFAULT_GIB if space is None else space))
+    if mode not in ("swap", "recompute"):
+        raise LaunchError(f"{MODE} is {mode!r}. Use recompute or swap.")
+    if size is None:
+        raise LaunchError(f"{SPACE} is {space!r}. Give GiB for each card, such as 16.")
+    per_card = int(float(size[1]) * _UNITS[(size[2] or "g").lower()])
+
+    unused = [] if space is None else [f"{SPACE} {space} has no effect: nothing is swapped."]
+    if mode == "recompute":
+        if keys.preemption_mode == "swap":
+            unused.append(f'"preemption_mode": "swap" has no effect: {MODE} recompute wins.')
+        return Swap(0, unused if per_card else [])
+    causes = {
+        "the CPU platform keeps its cache in host memory already": line.device is Device.CPU,
+        "it needs prefix caching, which is off": not prefix_caching,
+        f"the KV cache is quantised ({line.model.kv_quantised_by})": line.model.kv_quantised_by,
+        "--kv-transfer-config or --kv-offloading-size selects another connector": line.kv_connector,
+        f"{SPACE} is 0": not per_card,
+    }
+    if why := [cause for cause, applies in causes.items() if applies]:
+        asked = f"{MODE} swap" if MODE in line.old_flags else '"preemption_mode": "swap"'
+        notice = f"{asked} has no effect, and preempted requests recompute: {'; '.join(why)}."
+        return Swap(0, [notice, *unused])
+    return Swap(per_card * line.cards)

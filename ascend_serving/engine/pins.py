@@ -1,0 +1,101 @@
+"""Pinned prompts: the scheduler computes each as a request of its own, then holds its blocks."""
+
+import multiprocessing
+import uuid
+from typing import Any
+
+from vllm.logger import init_logger
+from vllm.sampling_params import SamplingParams
+from vllm.utils.hashing import get_hash_fn_by_name
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher
+from vllm.v1.request import Request, RequestStatus
+
+from ascend_serving.config.cache import CachePlan, Pinned
+from ascend_serving.config.errors import LaunchError
+
+logger = init_logger("vllm.ascend_serving")
+
+
+class Pins:
+    def __init__(self, scheduler: Any, plan: CachePlan | None) -> None:
+        self._scheduler = scheduler
+        self._pool = scheduler.kv_cache_manager.block_pool
+        self._size = scheduler.block_size
+        self._all = [pin for pin in (plan.pins if plan else ()) if self._fills_a_block(pin)]
+        self._due = list(self._all)
+        self._computing: str | None = None
+        self._held: dict[int, Any] = {}
+        self.blocks = self._distinct_blocks() * len(scheduler.kv_cache_config.kv_cache_groups)
+        if plan:
+            self._check_cap(plan.max_pinned_share)
+
+    def _fills_a_block(self, pin: Pinned) -> bool:
+        if len(pin.tokens) < self._size:
+            logger.warning(
+                "A pinned prompt of %d tokens has no effect: only whole blocks of %d are cached.",
+                len(pin.tokens), self._size,
+            )  # fmt: skip
+        return len(pin.tokens) >= self._size
+
+    def _distinct_blocks(self) -> int:
+        blocks = set()
+        for pin in self._all:
+            chain = hash(pin.tenant)
+            for end in range(self._size, len(pin.tokens) + 1, self._size):
+                blocks.add(chain := hash((chain, pin.tokens[end - self._size : end])))
+        return len(blocks)
+
+    def _check_cap(self, share: float) -> None:
+        allowed = int(self._pool.get_num_free_blocks() * share)
+        if self.blocks <= allowed:
+            return
+        error = LaunchError(
+            f"cache.pinned takes {self.blocks} blocks of {self._size} tokens, but max_pinned_share "
+            f"{share:g} of this KV cache is {allowed}. Pin less, or raise the share or the cache."
+        )
+        if multiprocessing.parent_process() is None:
+            raise error
+        logger.error("%s", error)  # vLLM would log an exception with its traceback
+        raise SystemExit(2)
+
+    @property
+    def ready(self) -> bool:
+        return not self._due
+
+    @property
+    def tokens(self) -> int:
+        return len(self._held) * self._size
+
+    def next_request(self) -> Request | None:
+        """One at a time, so that they never meet the queue's limits."""
+        if self._computing or not self._due:
+            return None
+        pin = self._due[0]
+        self._computing = f"pinned-{uuid.uuid4().hex}"
+        algorithm = self._scheduler.cache_config.prefix_caching_hash_algo
+        hasher = get_request_block_hasher(
+            self._pool.hash_block_size, get_hash_fn_by_name(algorithm)
+        )
+        params = SamplingParams(max_tokens=1, temperature=0, extra_args={"tenant": pin.tenant})
+        # A lookup never matches a prompt's last token, so one more follows the pin.
+        tokens = [*pin.tokens[: len(pin.tokens) // self._size * self._size], pin.tokens[-1]]
+        return Request(self._computing, tokens, params, None, block_hasher=hasher)
+
+    def ended(self, request: Request) -> None:
+        """Call this before vLLM frees the request's blocks."""
+        if request.request_id != self._computing:
+            return
+        self._computing = None
+        if request.status in (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED):
+            self._due.pop(0)
+            groups, _ = self._scheduler.cached_prefix(request)
+            new = [b for g in groups for b in g if not b.is_null and b.block_id not in self._held]
+            self._pool.touch(new)
+            self._held.update((block.block_id, block) for block in new)
+
+    def release(self) -> None:
+        """Let the cache be reset. Every pin is then computed again."""
+        self._pool.free_blocks(reversed(self._held.values()))
+        self._held.clear()
+        # The one being computed stays first.
+        self._due += [pin for pin in self._all if pin not in self._due]

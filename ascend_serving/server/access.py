@@ -1,0 +1,55 @@
+"""Who is calling, and whether they may."""
+
+import hashlib
+from typing import Any
+
+from starlette.datastructures import Headers
+
+from ascend_serving.config.api_keys import digest, read_tenant_keys
+from ascend_serving.engine.caller import Caller
+
+OPEN_ROUTES = ("/health", "/ping", "/metrics")
+_FAIRNESS_HEADER = "x-gateway-inference-fairness-id"
+_MAX_NAME = 256
+
+
+class Access:
+    """vLLM's own keys are the operator's: their holder, such as a gateway, may name any tenant."""
+
+    def __init__(self, operator_keys: list[str]) -> None:
+        self._operator_keys = operator_keys
+        self._tenants: dict[bytes, str | None] = dict.fromkeys(map(digest, operator_keys))
+        self._tenants.update(read_tenant_keys())
+
+    def check(self, headers: Headers) -> Caller | None:
+        """None if a key is needed and this is none of them."""
+        if self._tenants:
+            scheme, _, key = headers.get("authorization", "").partition(" ")
+            # Anthropic's clients send their key in a header of its own.
+            key = key.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
+            if digest(key) not in self._tenants:
+                return None
+            if tenant := self._tenants[digest(key)]:
+                return Caller(tenant, by_key=True)
+        header = headers.get(_FAIRNESS_HEADER, "").encode("latin-1").decode(errors="replace")
+        return Caller(_name(header))
+
+    def for_vllm(self, headers: list[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
+        """The headers of an accepted request, with a key that vLLM's own check knows."""
+        if not self._operator_keys:
+            return headers
+        others = [header for header in headers if header[0] != b"authorization"]
+        return [*others, (b"authorization", f"Bearer {self._operator_keys[0]}".encode())]
+
+
+def with_body(caller: Caller, body: Any) -> Caller:
+    """vLLM does not pass OpenAI's `user` and `prompt_cache_key` on to the engine."""
+    fields = body if isinstance(body, dict) else {}
+    tenant = caller.tenant or _name(fields.get("user"))
+    return Caller(tenant, caller.by_key, _name(fields.get("prompt_cache_key")))
+
+
+def _name(value: Any) -> str | None:
+    if not isinstance(value, str) or not value:
+        return None
+    return value if len(value) <= _MAX_NAME else hashlib.sha256(value.encode()).hexdigest()

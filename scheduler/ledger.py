@@ -1,0 +1,39 @@
+"""Running totals for each tenant label."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .job import Job
+
+
+@dataclass(slots=True)
+class Account:
+    device_seconds: float = 0  # as predicted, without the steps' fixed cost
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    met: int = 0
+    missed: int = 0  # a shed request is a miss; one that its client gave up on is neither
+    deferred: int = 0
+    preempted: int = 0
+
+
+class Ledger:
+    def __init__(self, label: Callable[[str], str]) -> None:
+        self.accounts: defaultdict[str, Account] = defaultdict(Account)
+        self._label = label
+
+    def of(self, tenant: str) -> Account:
+        return self.accounts[self._label(tenant)]
+
+    def first_admitted(self, job: Job) -> None:
+        account = self.of(job.tenant)
+        account.prompt_tokens += job.prefill
+        account.cached_tokens += job.computed
+
+    def completed(self, job: Job, output_tokens: int, now: float) -> None:
+        first = now if job.first_token_at is None else job.first_token_at
+        met = first <= job.deadline and now - first <= job.target.tpot * max(1, output_tokens - 1)
+        account = self.of(job.tenant)
+        account.met += met
+        account.missed += not met

@@ -1,0 +1,75 @@
+"""The most urgent class first, with a way up for whoever starves."""
+
+from collections.abc import Callable, Iterator
+
+from .job import Job
+from .order import Order, Outlook
+from .ranked import RankedQueue
+
+# A job that has gone unserved for this long earns a part of the prefill time of those above it.
+AGED_AFTER = 30.0
+_AGED_SHARE = 0.1
+
+
+class ByPriority(Order):
+    """The oldest job joins the top class once it has earned its prefill.
+
+    Raising urgency with time alone would, in a long overload, put the whole backlog ahead of every
+    urgent request.
+    """
+
+    def __init__(self, new_order: Callable[[], Order]) -> None:
+        self._new_order = new_order
+        self._classes: dict[float, Order] = {}
+        self._urgencies: RankedQueue[float] = RankedQueue()
+        self._by_age: RankedQueue[Job] = RankedQueue()
+        self._aged: Job | None = None
+        self._earned = 0.0
+
+    def put(self, job: Job) -> None:
+        if job.urgency not in self._classes:
+            self._classes[job.urgency] = self._new_order()
+            self._urgencies.put(job.urgency, -job.urgency)
+        self._classes[job.urgency].put(job)
+        if job not in self._by_age:
+            self._by_age.put(job, job.arrival)
+
+    def discard(self, job: Job) -> None:
+        if job in self._by_age:
+            self._by_age.discard(job)
+            self._classes[job.urgency].discard(job)
+            if not self._classes[job.urgency]:
+                del self._classes[job.urgency]
+                self._urgencies.discard(job.urgency)
+
+    def candidates(self, outlook: Outlook) -> Iterator[Job]:
+        self._promote(outlook)
+        for urgency in self._urgencies:
+            yield from self._classes[urgency].candidates(outlook)
+
+    def _promote(self, outlook: Outlook) -> None:
+        if len(self._classes) < 2:
+            self._aged = None
+            return
+        top = self._urgencies.first
+        oldest = next(job for job in self._by_age if job.urgency < top)
+        if oldest is not self._aged or outlook.start - oldest.arrival < AGED_AFTER:
+            self._aged, self._earned = oldest, 0.0
+        elif self._earned > outlook.prefill_time(oldest.computed, oldest.remaining):
+            self.discard(oldest)
+            oldest.urgency, oldest.promoted = top, True
+            self.put(oldest)
+
+    def served(self, job: Job, seconds: float) -> None:
+        if job in self._by_age:
+            self._classes[job.urgency].served(job, seconds)
+        if self._aged and job.urgency > self._aged.urgency:
+            self._earned += seconds * _AGED_SHARE
+        else:
+            self._earned = 0.0
+
+    def outranks_some(self, job: Job) -> bool:
+        return any(urgency < job.urgency for urgency in self._classes)
+
+    def __len__(self) -> int:
+        return len(self._by_age)

@@ -1,0 +1,127 @@
+"""Learn online how likely a finished request's blocks are to be asked for again, and when.
+
+Every few blocks of each prompt leave a mark, which outlives the cache. A later prompt that finds
+marks tells how long the pause was, whether or not the blocks survived it.
+"""
+
+from bisect import bisect_right
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+# Kinds of block, learned apart. From TURN up: a conversation's first turn, its second, and so on.
+SHARED, SESSION, TURN = 0, 1, 2
+_TURNS = 5
+_KINDS = TURN + _TURNS
+# Ages in seconds, from a quarter of a second to three hours.
+_EDGES = [0.0, *(0.25 * 2 ** (i / 2) for i in range(32))]
+_WIDTHS = [end - start for start, end in pairwise(_EDGES)]
+_MAX_MARKS = 400_000
+# Before any evidence, the chance of reuse falls with age alike for all kinds, which is LRU.
+_PRIOR_HAZARD = 0.01
+_PRIOR_REQUESTS = 8
+_REFIT_EVERY = 32
+_MEMORY_REQUESTS = 20_000
+
+
+@dataclass(slots=True, eq=False)
+class Cohort:
+    """The marks of one request that are of one kind."""
+
+    kind: int
+    turn: int
+    known: int  # how many of the request's marks an earlier one had left
+    alive: int = 0
+    released: float | None = None
+    bucket: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Lineage:
+    shared_marks: int  # the leading marks, which unrelated prompts branch off from
+    shared: Cohort
+    own: Cohort
+
+
+class ReuseModel:
+    def __init__(self) -> None:
+        self._marks: OrderedDict[Hashable, Cohort] = OrderedDict()
+        self._ageing: list[deque[Cohort]] = [deque() for _ in _WIDTHS]
+        self._hits = [[0.0] * len(_WIDTHS) for _ in range(_KINDS)]
+        self._survived = [[0.0] * len(_WIDTHS) for _ in range(_KINDS)]
+        self._mean_marks = 1.0
+        self._releases = 0
+        self._values = [self._fit(kind) for kind in range(_KINDS)]
+
+    def arrived(self, marks: Sequence[Hashable], session: bool, now: float) -> Lineage:
+        """Equal marks must mean equal prefixes, as chained block hashes do."""
+        self._age(now)
+        known = shared = 0
+        last = None
+        for mark in marks:
+            if (cohort := self._marks.pop(mark, None)) is None:
+                break
+            last, known = cohort, known + 1
+            shared = known if cohort.kind == SHARED else shared
+            cohort.alive -= 1
+            if cohort.released is not None and cohort.bucket < len(_WIDTHS):
+                self._hits[cohort.kind][cohort.bucket] += 1
+        # A next turn goes on from where a prompt ended. Anything else is a branch.
+        turn = 0
+        if last and last.kind != SHARED and known > last.known:
+            turn = last.turn + 1
+        else:
+            shared = known
+        kind = SESSION if session else TURN + min(turn, _TURNS - 1)
+        lineage = Lineage(shared, Cohort(SHARED, 0, known), Cohort(kind, turn, known))
+        for index, mark in enumerate(marks):
+            cohort = self._marks[mark] = lineage.shared if index < shared else lineage.own
+            cohort.alive += 1
+        while len(self._marks) > _MAX_MARKS:
+            self._marks.popitem(last=False)[1].alive -= 1
+        self._mean_marks += 0.01 * (max(1, len(marks)) - self._mean_marks)
+        return lineage
+
+    def released(self, lineage: Lineage, now: float) -> None:
+        self._age(now)
+        for cohort in (lineage.shared, lineage.own):
+            if cohort.alive and cohort.released is None:
+                cohort.released = now
+                self._ageing[0].append(cohort)
+        self._releases += 1
+        if self._releases % _REFIT_EVERY == 0:
+            keep = 1 - _REFIT_EVERY / _MEMORY_REQUESTS
+            for counts in (*self._hits, *self._survived):
+                counts[:] = [count * keep for count in counts]
+            self._values = [self._fit(kind) for kind in range(_KINDS)]
+
+    def value(self, kind: int, age: float) -> float:
+        """The hits per second of memory that a block still promises, if kept for the best time."""
+        return self._values[kind][min(bisect_right(_EDGES, age), len(_WIDTHS)) - 1]
+
+    def _age(self, now: float) -> None:
+        for bucket, cohorts in enumerate(self._ageing):
+            while cohorts and now - (cohorts[0].released or 0.0) >= _EDGES[bucket + 1]:
+                cohort = cohorts.popleft()
+                cohort.bucket += 1
+                self._survived[cohort.kind][bucket] += cohort.alive
+                if cohort.alive and cohort.bucket < len(_WIDTHS):
+                    self._ageing[cohort.bucket].append(cohort)
+
+    def _fit(self, kind: int) -> list[float]:
+        """The Gittins index of each age."""
+        prior = _PRIOR_REQUESTS * self._mean_marks
+        hazards = [
+            (hits + prior * _PRIOR_HAZARD) / (hits + survived + prior)
+            for hits, survived in zip(self._hits[kind], self._survived[kind], strict=True)
+        ]
+        values = []
+        for first in range(len(hazards)):
+            alive, seconds, best = 1.0, 0.0, 0.0
+            for hazard, width in zip(hazards[first:], _WIDTHS[first:], strict=True):
+                seconds += alive * width * (1 - hazard / 2)
+                alive *= 1 - hazard
+                best = max(best, (1 - alive) / seconds)
+            values.append(best)
+        return values
