@@ -23,7 +23,8 @@ _RECENT_STEPS = 64
 def install() -> None:
     from vllm.v1.engine.core import EngineCore
 
-    setattr(EngineCore, _STATUS, lambda core, *args: describe(core.scheduler, *args))
+    # vLLM matches a call's arguments to named parameters.
+    setattr(EngineCore, _STATUS, lambda core, tenant, id_: describe(core.scheduler, tenant, id_))
     setattr(EngineCore, _STEPS, lambda core: _steps(core.scheduler))
     if parent := multiprocessing.parent_process():
         threading.Thread(target=_stop_after, args=(parent,), daemon=True).start()
