@@ -1,4 +1,4 @@
-"""Every simulated figure in docs/benchmarks.md: ours against vLLM's scheduler at its best budget.
+"""The capacity figures in docs/benchmarks.md: ours against vLLM's scheduler at its best budget.
 
     python scripts/bench_capacity.py TRACE_FOLDER [--only capacity,strict,...] [--skip N]
 
@@ -6,104 +6,23 @@ The folder holds azure2023_conv.csv, azure2023_code.csv and mooncake_conversatio
 """
 
 import argparse
-import json
 import math
 import statistics
 import time
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ascend_serving.cli.flags import parse_line, prepare_for_reading
+import numpy as np
+from workloads import BUDGETS, WORKLOADS, Workload, load, say
 
-prepare_for_reading()
-
-import numpy as np  # noqa: E402
-
-from ascend_serving.bench.capacity import highest_rate, long_run, worst_wait  # noqa: E402
-from ascend_serving.bench.page import capacity_figure  # noqa: E402
-from ascend_serving.bench.profile import read_profile  # noqa: E402
-from ascend_serving.bench.replica import Replica, make_replica  # noqa: E402
-from ascend_serving.bench.report import Report, make_report  # noqa: E402
-from ascend_serving.bench.run import Outcome, Run  # noqa: E402
-from ascend_serving.bench.simulate import Simulation  # noqa: E402
-from ascend_serving.bench.trace import Trace  # noqa: E402
-from ascend_serving.bench.trace_file import read_trace  # noqa: E402
-from ascend_serving.scheduler.job import Target  # noqa: E402
-
-BUDGETS = (512, 768, 1024, 384, 256, 1536, 2048, 4096, 8192)
-NO_QUEUE_LIMITS = {"max_queued_requests": 10**9, "max_queued_tokens": 10**12, "max_wait_ms": 1e12}
-WORKLOADS = {
-    "conv": ("azure2023_conv.csv", 1500, "8b-910b", Target(2, 0.05), False, 6.0),
-    "code": ("azure2023_code.csv", 1500, "8b-910b", Target(3, 0.05), False, 0.5),
-    "mooncake": ("mooncake_conversation.jsonl", 400, "8b-h100", Target(5, 0.05), True, 0.6),
-}
-
-
-@dataclass
-class Workload:
-    name: str
-    trace: Trace
-    profile: str
-    target: Target
-    caching: bool
-    guess: float
-    runs: dict[tuple[str, float], Report] = field(default_factory=dict)
-    baselines: dict[float, tuple[int, float]] = field(default_factory=dict)
-
-    def replica(self, *flags: str, kv_share: float = 1) -> Replica:
-        profile = read_profile(self.profile)
-        profile = profile.model_copy(update={"kv_tokens": int(profile.kv_tokens * kv_share)})
-        caching = "--enable-prefix-caching" if self.caching else "--no-enable-prefix-caching"
-        return make_replica(parse_line(["model", caching, *flags]), profile)
-
-    def vllm(self, budget: int, **options: Any) -> Replica:
-        return self.replica("--max-num-batched-tokens", str(budget), **options)
-
-    def ours(self, slo: bool = True, kv_share: float = 1, **more: Any) -> Replica:
-        keys = {"enabled": True, "chunked_prefill_enabled": True, "constraints": "engine"}
-        keys["overload"] = NO_QUEUE_LIMITS
-        if slo:
-            keys["slo"] = {
-                "ttft_ms": self.target.ttft * 1e3,
-                "tpot_ms": self.target.tpot * 1e3,
-            } | more
-        config = json.dumps({"ascend_scheduler_config": keys})
-        return self.replica("--additional-config", config, kv_share=kv_share)
-
-    def run(self, replica: Replica, rate: float) -> Run:
-        return Simulation(self.trace.at_rate(rate), replica).run()
-
-    def report(self, replica: Replica, rate: float) -> Report:
-        key = (f"{replica.switches}{replica.profile.kv_tokens}", rate)
-        if key not in self.runs:
-            self.runs[key] = make_report(self.run(replica, rate), self.target)
-        return self.runs[key]
-
-    def capacity(self, replica: Replica, share: float, guess: float) -> float:
-        return highest_rate(lambda rate: self.report(replica, rate).attainment >= share, guess)
-
-    def baseline(self, share: float) -> tuple[int, float]:
-        """The best budget and its capacity. Another is searched only if it beats the best."""
-        if share not in self.baselines:
-            best = (BUDGETS[0], self.capacity(self.vllm(BUDGETS[0]), share, self.guess))
-            for budget in BUDGETS[1:]:
-                above = best[1] * 1.01 or self.guess
-                if not best[1] or self.report(self.vllm(budget), above).attainment >= share:
-                    rate = self.capacity(self.vllm(budget), share, above)
-                    best = max(best, (budget, rate), key=lambda pair: pair[1])
-            self.baselines[share] = best
-        return self.baselines[share]
-
-    def describe(self, replica: Replica, rate: float) -> str:
-        long = long_run(self.trace.at_rate(rate), replica, self.target)
-        held = "can be held" if long.holds else f"cannot be held: {long.excess:.1%} excess"
-        wait = self.report(replica, rate).ttft_ms.max / 1e3
-        return f"{rate:.3f}/s (worst wait {wait:.0f} s, {held})"
-
-
-def say(work: Workload, text: str) -> None:
-    print(f"{work.name:<9}{text}", flush=True)
+from ascend_serving.bench.capacity import highest_rate, long_run, worst_wait
+from ascend_serving.bench.page import capacity_figure
+from ascend_serving.bench.profile import read_profile
+from ascend_serving.bench.replica import Replica
+from ascend_serving.bench.report import Report, make_report
+from ascend_serving.bench.run import Outcome
+from ascend_serving.bench.simulate import Simulation
+from ascend_serving.bench.trace import Trace
 
 
 def compare_capacity(work: Workload, share: float) -> float:
@@ -165,7 +84,9 @@ def overload(work: Workload) -> None:
 def at_once(work: Workload, kv_share: float) -> tuple[Report, Report, Report]:
     stock = [work.report(work.vllm(budget, kv_share=kv_share), math.inf) for budget in BUDGETS]
     best = max(stock, key=lambda report: report.total_tokens_per_s)
-    plain, timed = (work.report(work.ours(slo, kv_share), math.inf) for slo in (False, True))
+    plain, timed = (
+        work.report(work.ours(slo=slo, kv_share=kv_share), math.inf) for slo in (False, True)
+    )
     return best, plain, timed
 
 
@@ -277,10 +198,7 @@ def main() -> None:
 
     works, ratios = [], []
     for name in options.workloads.split(","):
-        file, count, *rest = WORKLOADS[name]
-        # Mooncake logs about every 3 s. Left in clumps, vLLM reaches 90% at no rate at all.
-        trace = read_trace(options.folder / file).window(options.skip, count).spread()
-        work = Workload(name, trace, *rest)
+        work = load(options.folder, name, options.skip)
         works.append(work)
         if "capacity" in only:
             ratios.append(compare_capacity(work, 0.9))

@@ -9,59 +9,15 @@ profile and holds the simulator against those runs. `batching` compares the serv
 """
 
 import argparse
-import contextlib
 import json
-import os
-import socket
 import statistics
-import subprocess
-import sys
 import time
-import urllib.request
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import psutil
+from real_server import MODEL, command, server
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-COMMAND = [sys.executable, "-m", "ascend_serving"]
 BUDGETS = (256, 512, 2048)
-START_LIMIT = 300
-
-
-def command(*words: Any) -> Any:
-    done = subprocess.run([*COMMAND, *map(str, words)], stdout=subprocess.PIPE, check=True)
-    return json.loads(done.stdout) if "--json" in words else None
-
-
-@contextlib.contextmanager
-def server(flags: list[str], log: Path) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    url, started = f"http://127.0.0.1:{port}", time.monotonic()
-    line = [*COMMAND, "serve", MODEL, "--host", "127.0.0.1", "--port", str(port), *flags]
-    with log.open("w") as file, subprocess.Popen(line, stdout=file, stderr=file) as process:
-        try:
-            while not is_up(url):
-                if process.poll() is not None or time.monotonic() - started > START_LIMIT:
-                    sys.exit(f"The server did not start. See {log}.")
-                time.sleep(0.25)
-            ready = time.monotonic() - started
-            yield url
-            family = [root := psutil.Process(process.pid), *root.children(recursive=True)]
-            memory = sum(member.memory_info().rss for member in family) / 2**30
-            print(f"  ready in {ready:.0f} s; {memory:.1f} GiB resident after the runs", flush=True)
-        finally:
-            process.terminate()
-
-
-def is_up(url: str) -> bool:
-    try:
-        with urllib.request.urlopen(f"{url}/health", timeout=5):
-            return True
-    except OSError:
-        return False
 
 
 def lengths(options: argparse.Namespace) -> list[Any]:
@@ -88,13 +44,14 @@ def schedulers(options: argparse.Namespace) -> None:
     reports: dict[str, list[Any]] = {name: [] for name in lines}
     for seed in range(options.runs):
         for name, flags in lines.items():
-            with server([*common, *flags], options.results / f"{name}.log") as url:
-                warm_up(url, options)
+            with server([*common, *flags], options.results / f"{name}.log") as running:
+                warm_up(url := running.url, options)
                 saved = ["--label", name, "--output", options.results / f"{name}-{seed}.json"]
                 report = command("replay", *traffic, "--url", url, "--seed", seed, *saved)
                 reports[name].append(report)
                 wait = report["ttft_ms"]["max"] / 1000
                 print(f"{name}, run {seed}: {report['attainment']:.1%}, worst wait {wait:.1f} s")
+                print(f"  {running.resident_gib:.1f} GiB resident", flush=True)
                 if name == "ours":
                     command("profile", "--url", url, "--output", profile.with_stem(f"cpu-{seed}"))
 
@@ -137,8 +94,8 @@ def batching(options: argparse.Namespace) -> None:
         {"ascend_scheduler_config": {"enabled": True, "chunked_prefill_enabled": True}}
     )
     flags = ["--max-num-seqs", str(options.batch), "--additional-config", config]
-    with server(flags, options.results / "batching.log") as url:
-        warm_up(url, options)
+    with server(flags, options.results / "batching.log") as running:
+        warm_up(url := running.url, options)
         report = command("replay", *lengths(options), "--rate", "inf", "--url", url, "--json")
     ours, static = report["output_tokens_per_s"], static_batching(options)
     print(f"output tokens/s at batch {options.batch}: ours {ours:.1f}, transformers {static:.1f}")
@@ -187,9 +144,6 @@ def main() -> None:
     add("--results", type=Path, default=Path("results"))
     options = parser.parse_args()
     options.results.mkdir(exist_ok=True)
-    os.environ.update(
-        ASCEND_SERVING_DEVICE="cpu", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1"
-    )
     {"schedulers": schedulers, "batching": batching}[options.benchmark](options)
 
 

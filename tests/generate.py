@@ -19,7 +19,9 @@ MODES = {
 
 
 def generate(model, mode, **options):
-    from vllm import LLM, SamplingParams
+    from vllm import SamplingParams
+
+    from ascend_serving import LLM
 
     if mode == "preempting":
         options["num_gpu_blocks_override"] = 9

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
+from vllm.v1.outputs import ModelRunnerOutput
 
 from ascend_serving.bench.profile import read_profile
 from ascend_serving.bench.replica import make_replica
@@ -38,10 +39,12 @@ def stock(flags="", kv_tokens=310_000):
     return _replica(flags, "{}", kv_tokens)
 
 
-def trace(*rows, prefixes=None):
+def trace(*rows, prefixes=None, **labels):
     """Each row is an arrival time, a prompt length and an output length."""
     arrivals, prompts, outputs = zip(*rows, strict=True)
-    return Trace(np.array(arrivals, float), np.array(prompts), np.array(outputs), prefixes)
+    return Trace(
+        np.array(arrivals, float), np.array(prompts), np.array(outputs), prefixes, labels=labels
+    )
 
 
 @dataclass
@@ -83,9 +86,17 @@ class Watched(Simulation):
         assert scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == self._free_at_start
         assert scheduler.get_request_counts() == (0, 0) and not scheduler.requests
         assert not (policy.waiting or policy.prefilling or policy.decoding or policy.backlog.tokens)
+        assert not (policy._order or policy._quotas._taken or policy._quotas._held)
 
 
 def watch(*args, **kwargs):
     simulation = Watched(*args, **kwargs)
     simulation.result = simulation.run()
     return simulation
+
+
+def answer(scheduler, output, tokens=lambda request_id: [1]):
+    """What a model runner returns for a step, with no trace behind it."""
+    ids = list(output.num_scheduled_tokens)
+    sampled = [[] if scheduler.requests[i].is_prefill_chunk else tokens(i) for i in ids]
+    return ModelRunnerOutput(ids, {i: n for n, i in enumerate(ids)}, sampled)

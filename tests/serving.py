@@ -1,6 +1,7 @@
 """Start a real server on loopback, and stop it."""
 
 import contextlib
+import signal
 import socket
 import subprocess
 import time
@@ -10,6 +11,12 @@ import httpx
 
 @contextlib.contextmanager
 def serving(command, log, **options):
+    with started(command, log, **options) as (url, _):
+        yield url
+
+
+@contextlib.contextmanager
+def started(command, log, **options):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
@@ -26,9 +33,9 @@ def serving(command, log, **options):
 
         try:
             wait_for(ready, seconds=300)
-            yield url
+            yield url, server
         finally:
-            server.terminate()
+            server.send_signal(signal.SIGINT)
 
 
 def wait_for(condition, seconds=60):

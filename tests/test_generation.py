@@ -60,3 +60,14 @@ def test_the_vendors_layers_give_the_same_output(tmp_path, pytestconfig):
     )
     assert result["tokens"] == reference(model)
     assert "the vendor's layers run" in log
+
+
+def test_llm_takes_the_old_keywords(tmp_path, pytestconfig):
+    model = write_model(tmp_path, "Qwen2")
+    old = {"enable_chunked_prefill": True, "enable_prefix_caching": True, "kv_cache_dtype": "fp8"}
+    old |= {"preemption_mode": "swap", "swap_space": 4, "dtype": "float32"}
+    (result,), log = run_engine(
+        [(model, "chunked", old)], pytestconfig.rootpath, ASCEND_SERVING_DEVICE="cpu"
+    )
+    assert result["tokens"] == reference(model)
+    assert "preempted requests recompute" in log

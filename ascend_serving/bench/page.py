@@ -9,7 +9,8 @@ import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ascend_serving.bench.report import Report, figures
+from ascend_serving.bench.report import Report
+from ascend_serving.bench.tables import class_figures, figures
 
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; max-width: 1150px; margin: 2em auto;
@@ -17,7 +18,8 @@ body { font: 15px/1.45 system-ui, sans-serif; color: #222; max-width: 1150px; ma
 table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums }
 th, td { padding: .3em .6em; border-bottom: 1px solid #ddd; text-align: right }
 td { white-space: nowrap } th:first-child { text-align: left }
-svg { max-width: 100%; height: auto } .wide { overflow-x: auto } p, li { color: #555 }
+svg { max-width: 100%; height: auto } .wide { overflow-x: auto; margin: 1em 0 }
+ p, li { color: #555 }
 """
 _PLOT_STYLE = {
     "text.parse_math": False,  # a label may hold dollar signs
@@ -44,6 +46,14 @@ def render_page(reports: Sequence[Report]) -> str:
             "Requests from the middle of the run": _timeline_figure(heaviest),
         }
         charts = "".join(f"<h2>{title}</h2>{_svg(figure)}" for title, figure in sections.items())
+    runs = _table([(report.label, figures(report)) for report in reports])
+    classes = _table(
+        [
+            (f"{label}: {part.name}", class_figures(part))
+            for label, report in heaviest.items()
+            for part in report.classes
+        ]
+    )
     sources = "; ".join(dict.fromkeys(report.source for report in reports))
     switches = "".join(
         f"<li><b>{escape(label)}</b>: "
@@ -54,7 +64,7 @@ def render_page(reports: Sequence[Report]) -> str:
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width"><title>ascend-serving report</title>'
         f"<style>{_STYLE}</style><h1>ascend-serving report</h1><p>{escape(sources)}</p>"
-        f"{_table(reports)}{charts}<h2>Switches</h2><ul>{switches}</ul></html>"
+        f"{runs}{classes}{charts}<h2>Switches</h2><ul>{switches}</ul></html>"
     )
 
 
@@ -77,14 +87,15 @@ def _by_label(reports: Sequence[Report]) -> Series:
     }
 
 
-def _table(reports: Sequence[Report]) -> str:
-    head = "".join(f"<th>{escape(name)}" for name in figures(reports[0]))
-    rows = "".join(
-        f"<tr><th>{escape(report.label)}"
-        + "".join(f"<td>{escape(value)}" for value in figures(report).values())
-        for report in reports
+def _table(rows: Sequence[tuple[str, Mapping[str, str]]]) -> str:
+    if not rows:
+        return ""
+    head = "".join(f"<th>{escape(name)}" for name in rows[0][1])
+    body = "".join(
+        f"<tr><th>{escape(label)}" + "".join(f"<td>{escape(cell)}" for cell in cells.values())
+        for label, cells in rows
     )
-    return f'<div class="wide"><table><tr><th>run{head}{rows}</table></div>'
+    return f'<div class="wide"><table><tr><th>{head}{body}</table></div>'
 
 
 def _row(count: int) -> tuple[Figure, list[Axes]]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import time
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from ascend_serving.errors import UserError
 _SCRAPE_EVERY = 2.0
 _CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=30)
 _REJECTIONS = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
+_FIELDS = {"tenant": "user", "session": "prompt_cache_key", "priority": "priority"}
 _NETWORK_ERRORS = (aiohttp.ClientError, asyncio.TimeoutError, ValueError)
 
 
@@ -39,6 +41,10 @@ class Server:
             headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else None,
             timeout=aiohttp.ClientTimeout(total=None),
         )
+
+    async def fetch(self, path: str) -> Any:
+        async with self.session() as session:
+            return await self.get_json(session, path)
 
     async def get_json(self, session: aiohttp.ClientSession, path: str) -> Any:
         try:
@@ -79,6 +85,11 @@ async def replay(
                 "stream": True,
                 "stream_options": {"include_usage": True},
             }
+            body |= {
+                field: trace.label(name, index)
+                for name, field in _FIELDS.items()
+                if trace.label(name, index)
+            }
             request = _stream(session, server.route("/v1/completions"), body, record, clock)
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(request, timeout)
@@ -90,7 +101,7 @@ async def replay(
         for index, arrival in enumerate(trace.arrivals.tolist()):
             await asyncio.sleep(arrival - clock())
             # Timed from when it was due, so that a slow client cannot flatter the server.
-            records.append(Record(arrival, int(trace.prompts[index])))
+            records.append(Record.of(trace, index))
             pending.add(task := asyncio.create_task(send(index, records[-1])))
             task.add_done_callback(pending.discard)
         await asyncio.gather(*pending)
@@ -106,6 +117,7 @@ async def replay(
         switches=scraper.switches,
         kv_usage=scraper.kv_usage,
         preemptions=scraper.preemptions,
+        cache=scraper.cache,
     )
 
 
@@ -146,6 +158,8 @@ async def _stream(
                     finished |= choice.get("finish_reason") in ("stop", "length")
                 if usage := event.get("usage"):
                     record.output_tokens = int(usage["completion_tokens"])
+                    details = usage.get("prompt_tokens_details") or {}
+                    record.cached_tokens = int(details.get("cached_tokens") or 0)
         if not finished:
             raise ValueError("the stream ended before the answer did")
     except (aiohttp.ClientError, ValueError, LookupError, AttributeError, TypeError) as error:
@@ -162,9 +176,10 @@ class _Scraper:
         self.switches: dict[str, Any] = {}
         self.kv_usage: list[tuple[float, float]] = []
         self.preemptions: int | None = None
+        self.cache: dict[str, float] = {}
         self._url = server.route("/metrics")
         self._session = session
-        self._preemptions_before: float | None = None
+        self._before: dict[str, float] = {}
 
     async def watch(self, clock: Callable[[], float]) -> None:
         while True:
@@ -178,18 +193,32 @@ class _Scraper:
                 self._read(await response.text(), now)
 
     def _read(self, text: str, now: float) -> None:
+        all_lines = text.splitlines()
+
+        @functools.cache
         def samples(name: str) -> list[Any]:
             # Parsing only these lines keeps the client off the server's cores.
-            lines = "\n".join(line for line in text.splitlines() if line.startswith(name))
+            lines = "\n".join(line for line in all_lines if line.startswith(name))
             return [s for family in text_string_to_metric_families(lines) for s in family.samples]
+
+        def total(name: str) -> float:
+            return sum(sample.value for sample in samples(name))
+
+        def gained(name: str) -> float:
+            return total(name) - self._before.setdefault(name, total(name))
 
         if usage := samples("vllm:kv_cache_usage_perc"):
             self.kv_usage.append((now, max(sample.value for sample in usage)))
-        if counters := samples("vllm:num_preemptions_total"):
-            total = sum(sample.value for sample in counters)
-            if self._preemptions_before is None:
-                self._preemptions_before = total
-            self.preemptions = int(total - self._preemptions_before)
+        if samples("vllm:num_preemptions_total"):
+            self.preemptions = int(gained("vllm:num_preemptions_total"))
+        hits, queries = (gained(f"vllm:prefix_cache_{kind}_total") for kind in ("hits", "queries"))
+        evicted = gained("ascend_serving:evicted_tokens_total")
+        if queries:
+            self.cache["hit_rate"] = hits / queries
+        if queries and samples("ascend_serving:pinned_tokens"):
+            self.cache["evicted_tokens"] = evicted
+            for name in ("pinned_tokens", "retained_tokens"):
+                self.cache[name] = total(f"ascend_serving:{name}")
         for sample in samples("vllm:cache_config_info"):
             self.switches |= {
                 "scheduler": "vllm",

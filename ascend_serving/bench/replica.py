@@ -11,7 +11,12 @@ from typing import Any
 import torch
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.usage.usage_lib import UsageContext
-from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
+from vllm.v1.kv_cache_interface import (
+    FullAttentionSpec,
+    KVCacheConfig,
+    KVCacheGroupSpec,
+    KVCacheTensor,
+)
 from vllm.v1.structured_output import StructuredOutputManager
 
 from ascend_serving.bench.profile import Profile
@@ -27,6 +32,7 @@ _STAND_IN = {
     "num_hidden_layers": 1,
 }
 _CONTEXT = 131_072
+_NOT_TIMED = "Graph mode and swap change nothing here: the profile alone says what a step costs."
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,10 @@ class Replica:
     @property
     def warnings(self) -> list[str]:
         launch = launch_of(self.config)
-        return launch.warnings if launch else []
+        warnings = launch.warnings if launch else []
+        # The line was resolved on the CPU, whatever device the profile stands for.
+        kept = [warning for warning in warnings if "the CPU" not in warning]
+        return kept if kept == warnings else [*kept, _NOT_TIMED]
 
     def new_scheduler(self) -> Any:
         cache = self.config.cache_config
@@ -65,7 +74,9 @@ class Replica:
         return self.config.scheduler_config.get_scheduler_cls()(
             vllm_config=self.config,
             kv_cache_config=KVCacheConfig(
-                cache.num_gpu_blocks, [], [KVCacheGroupSpec(["0"], spec)]
+                cache.num_gpu_blocks,
+                [KVCacheTensor(cache.num_gpu_blocks * spec.page_size_bytes, ["0"])],
+                [KVCacheGroupSpec(["0"], spec)],
             ),
             structured_output_manager=StructuredOutputManager(self.config),
             block_size=cache.block_size,

@@ -1,18 +1,16 @@
-"""A run's figures: the stored report, and its table."""
+"""A run's figures: the stored report."""
 
 import json
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, TypeAdapter, ValidationError
-from rich.table import Table
-from rich.text import Text
 
-from ascend_serving.bench.run import Outcome, Record, Run
+from ascend_serving.bench.run import Outcome, Record, Run, hit_rate
 from ascend_serving.errors import UserError
 from ascend_serving.scheduler.job import Target
 
@@ -20,6 +18,7 @@ FORMAT_VERSION = 1
 _TIMELINE_REQUESTS = 40
 _KV_POINTS = 400
 _COMMONEST_ERRORS = 5
+_LARGEST_CLASSES = 32
 
 
 class Latency(BaseModel):
@@ -37,6 +36,20 @@ class Span(BaseModel):
     chunks: list[tuple[float, float]]
     first_token: float
     last_token: float
+
+
+class ClassReport(BaseModel):
+    """The requests of one tenant, or of one priority."""
+
+    name: str
+    requests: int
+    completed: int
+    rejected: int
+    attainment: float | None
+    output_tokens_per_s: float
+    ttft_ms: Latency | None
+    tpot_ms: Latency | None
+    hit_rate: float | None
 
 
 class Report(BaseModel):
@@ -67,6 +80,8 @@ class Report(BaseModel):
     kv_usage: list[tuple[float, float]]
     preemptions: int | None
     timeline: list[Span]
+    cache: dict[str, float]
+    classes: list[ClassReport]
 
 
 def make_report(run: Run, target: Target) -> Report:
@@ -103,7 +118,37 @@ def make_report(run: Run, target: Target) -> Report:
         kv_usage=run.kv_usage[:: 1 + len(usage) // _KV_POINTS],
         preemptions=run.preemptions,
         timeline=[_span(record) for record in done[len(done) // 2 :][:_TIMELINE_REQUESTS]],
+        cache=run.cache,
+        classes=_classes(run, target),
     )
+
+
+def _classes(run: Run, target: Target) -> list[ClassReport]:
+    reports = []
+    knows_hits = any(record.cached_tokens for record in run.records)
+    for label in ("tenant", "priority"):
+        groups = defaultdict(list)
+        for record in run.records:
+            if (value := getattr(record, label)) is not None:
+                groups[value].append(record)
+        for value in sorted(sorted(groups, key=lambda v: -len(groups[v]))[:_LARGEST_CLASSES]):
+            records = groups[value]
+            done = [record for record in records if record.outcome is Outcome.COMPLETED]
+            met = sum(record.meets(target) for record in records)
+            reports.append(
+                ClassReport(
+                    name=f"{label} {value}",
+                    requests=len(records),
+                    completed=len(done),
+                    rejected=sum(record.outcome is Outcome.REJECTED for record in records),
+                    attainment=met / len(records) if target != Target() else None,
+                    output_tokens_per_s=sum(record.output_tokens for record in done) / run.duration,
+                    ttft_ms=_latency([record.ttft for record in done]),
+                    tpot_ms=_latency([record.tpot for record in done if record.output_tokens > 1]),
+                    hit_rate=hit_rate(records) if knows_hits else None,
+                )
+            )
+    return reports
 
 
 def _finite(value: float) -> float | None:
@@ -142,44 +187,3 @@ def read_reports(path: Path) -> list[Report]:
     if any(report.version > FORMAT_VERSION for report in reports):
         raise UserError(f"{path} comes from a later release. Upgrade ascend-serving.")
     return reports
-
-
-def figures(report: Report) -> dict[str, str]:
-    def shown(value: float | None, form: str) -> str:
-        return "-" if value is None else format(value, form)
-
-    def spread(latency: Latency | None) -> str:
-        return f"{latency.p50:.0f} / {latency.p90:.0f} / {latency.p99:.0f}" if latency else "-"
-
-    failed = (report.rejected, report.cancelled, report.errors)
-    target = f"{shown(report.target_ttft_ms, 'g')} / {shown(report.target_tpot_ms, 'g')}"
-    return {
-        "arrivals/s": "at once" if report.rate is None else f"{report.rate:.2f}",
-        "completed": f"{report.completed} of {report.requests}",
-        "rejected / cancelled / errors": " / ".join(map(str, failed)),
-        "requests/s": f"{report.requests_per_s:.2f}",
-        "output tokens/s": f"{report.output_tokens_per_s:.1f}",
-        "TTFT ms p50 / p90 / p99": spread(report.ttft_ms),
-        "TPOT ms p50 / p90 / p99": spread(report.tpot_ms),
-        "token gap ms p50 / p90 / p99": spread(report.itl_ms),
-        "target ms TTFT / TPOT": target,
-        "within target": shown(report.attainment, ".1%"),
-        "worst wait s": shown(report.ttft_ms.max / 1000 if report.ttft_ms else None, ".1f"),
-        "goodput requests/s": shown(report.goodput_per_s, ".2f"),
-        "KV use mean / peak": (
-            f"{shown(report.kv_usage_mean, '.0%')} / {shown(report.kv_usage_peak, '.0%')}"
-        ),
-        "preemptions": shown(report.preemptions, "d"),
-    }
-
-
-def as_table(report: Report) -> Table:
-    # Text() keeps a server's or a user's words from being read as markup.
-    table = Table(title=Text(report.label), caption=Text(report.source), show_header=False)
-    switches = ", ".join(f"{name}={value}" for name, value in report.switches.items())
-    rows = figures(report) | {"switches": switches or "not reported by this server"}
-    for name, value in rows.items():
-        table.add_row(name, Text(value))
-    for message, count in report.error_messages.items():
-        table.add_row(f"failed x{count}", Text(message))
-    return table

@@ -1,9 +1,11 @@
 """What happened in one run, real or simulated. Times are seconds from its start."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
+from ascend_serving.bench.trace import Trace
 from ascend_serving.scheduler.job import Target
 
 
@@ -18,12 +20,20 @@ class Outcome(str, Enum):
 class Record:
     arrival: float
     prompt_tokens: int
+    tenant: str | None = None
+    priority: int | None = None
+    cached_tokens: int = 0
     outcome: Outcome = Outcome.CANCELLED
     output_tokens: int = 0
     token_times: list[float] = field(default_factory=list)
     # The start and end of each prefill chunk, which only a simulation sees.
     chunks: list[tuple[float, float]] = field(default_factory=list)
     error: str | None = None
+
+    @classmethod
+    def of(cls, trace: Trace, index: int) -> "Record":
+        arrival, prompt = float(trace.arrivals[index]), int(trace.prompts[index])
+        return cls(arrival, prompt, trace.label("tenant", index), trace.label("priority", index))
 
     @property
     def ttft(self) -> float:
@@ -49,6 +59,14 @@ class Run:
     switches: dict[str, Any] = field(default_factory=dict)
     kv_usage: list[tuple[float, float]] = field(default_factory=list)
     preemptions: int | None = None
+    # Any of hit_rate, pinned_tokens, retained_tokens and evicted_tokens.
+    cache: dict[str, float] = field(default_factory=dict)
 
     def attainment(self, target: Target) -> float:
         return sum(record.meets(target) for record in self.records) / len(self.records)
+
+
+def hit_rate(records: Sequence[Record]) -> float:
+    """The part of the served prompt tokens that came from the prefix cache."""
+    served = [record for record in records if record.token_times]
+    return sum(r.cached_tokens for r in served) / max(1, sum(r.prompt_tokens for r in served))

@@ -20,7 +20,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
 from ascend_serving.bench.replica import Replica
-from ascend_serving.bench.run import Outcome, Record, Run
+from ascend_serving.bench.run import Outcome, Record, Run, hit_rate
 from ascend_serving.bench.trace import Trace
 from ascend_serving.scheduler.cost import Work
 
@@ -42,10 +42,7 @@ class Simulation:
     def __init__(self, trace: Trace, replica: Replica, seed: int = 0, static: bool = False) -> None:
         self.now = 0.0
         self.profile = replica.profile
-        self.records = [
-            Record(arrival, prompt)
-            for arrival, prompt in zip(trace.arrivals.tolist(), trace.prompts.tolist(), strict=True)
-        ]
+        self.records = [Record.of(trace, index) for index in range(len(trace))]
         self.requests: dict[str, Request] = {}
         self._trace, self._replica, self._seed, self._static = trace, replica, seed, static
         self._outputs = trace.outputs.tolist()
@@ -71,6 +68,7 @@ class Simulation:
         with self.clock():
             while self.advance():
                 pass
+            cache = self._cache_figures()
         switches = self._replica.switches
         if self._static:
             switches["scheduler"] = "static"
@@ -83,7 +81,15 @@ class Simulation:
             switches=switches,
             kv_usage=self._kv_usage,
             preemptions=self._preemptions,
+            cache=cache,
         )
+
+    def _cache_figures(self) -> dict[str, float]:
+        figures = {"hit_rate": hit_rate(self.records)} if self._hasher else {}
+        if ours := hasattr(self.scheduler, "planner") and self.scheduler.cache.figures():
+            figures["retained_tokens"] = ours["retained_tokens"]
+            figures["evicted_tokens"] = sum(ours["evicted_tokens"].values())
+        return figures
 
     def advance(self) -> bool:
         """One turn of the engine's loop, under `clock()`. False once everything has ended."""
@@ -128,9 +134,16 @@ class Simulation:
             self._trace.prompt_tokens(index, self._seed) if unique else [0] * record.prompt_tokens
         )
         rest = self._replica.config.model_config.max_model_len - record.prompt_tokens
-        params = SamplingParams(max_tokens=rest, stop_token_ids=[_STOP])
+        keys = {name: self._trace.label(name, index) for name in ("tenant", "session")}
+        params = SamplingParams(max_tokens=rest, stop_token_ids=[_STOP], extra_args=keys)
         request = Request(
-            str(index), tokens, params, None, arrival_time=record.arrival, block_hasher=self._hasher
+            str(index),
+            tokens,
+            params,
+            None,
+            arrival_time=record.arrival,
+            priority=record.priority or 0,
+            block_hasher=self._hasher,
         )
         self.requests[request.request_id] = request
         return request
@@ -179,6 +192,8 @@ class Simulation:
         for batch in self.scheduler.update_from_output(step.output, step.result).values():
             for output in batch.outputs:
                 record = self.records[int(output.request_id)]
+                if output.prefill_stats and not record.token_times:
+                    record.cached_tokens = output.prefill_stats.num_cached_tokens
                 if output.new_token_ids:
                     record.token_times.append(self.now)
                     record.output_tokens += 1

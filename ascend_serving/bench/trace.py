@@ -1,6 +1,8 @@
 """A workload: when each request arrives, and how long its prompt and answer are."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +22,8 @@ class Trace:
     # Per request, ids of its leading blocks. Equal ids mean an equal prefix.
     prefixes: list[list[int]] | None = None
     prefix_block: int = PREFIX_BLOCK
+    # Per request, any of its `tenant`, `priority` and `session`. None where a request has none.
+    labels: Mapping[str, list[Any]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.arrivals)
@@ -40,7 +44,18 @@ class Trace:
             prompts=self.prompts[part],
             outputs=self.outputs[part],
             prefixes=self.prefixes and self.prefixes[part],
+            labels={name: values[part] for name, values in self.labels.items()},
         )
+
+    def label(self, name: str, index: int) -> Any:
+        return self.labels[name][index] if name in self.labels else None
+
+    def mixed(self, name: str, weights: Mapping[Any, float], seed: int) -> "Trace":
+        """Give each request one of these values of a label, drawn by weight."""
+        generator = np.random.default_rng([seed, *name.encode()])
+        values, shares = list(weights), np.array(list(weights.values()))
+        drawn = generator.choice(len(values), len(self), p=shares / shares.sum())
+        return replace(self, labels={**self.labels, name: [values[i] for i in drawn]})
 
     def at_rate(self, rate: float) -> "Trace":
         """The same bursts, stretched to this mean rate. Infinity queues everything at once."""
@@ -75,6 +90,7 @@ class Trace:
             prompts=np.tile(self.prompts, laps),
             outputs=np.tile(self.outputs, laps),
             prefixes=prefixes,
+            labels={name: values * laps for name, values in self.labels.items()},
         )
 
     def prompt_tokens(self, index: int, seed: int) -> list[int]:

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from ascend_serving.bench.trace import Trace
+from ascend_serving.config.schema import MAX_NAME
 from ascend_serving.errors import UserError
 
 MAX_BYTES = 2 << 30
@@ -25,6 +26,10 @@ _SPELLINGS = {
     "generatedtokens": "output",
     "outputlength": "output",
     "hashids": "prefixes",
+    "tenant": "tenant",
+    "priority": "priority",
+    "session": "session",
+    "sessionid": "session",
 }
 _REQUIRED = ("timestamp", "prompt", "output")
 _EXPECTED = (
@@ -84,6 +89,8 @@ def _read_rows(source: io.StringIO, separator: str, width: int, header_line: int
         sep=separator,
         names=list(range(width)),
         dtype=str,
+        keep_default_na=False,  # NA may be a tenant's name
+        na_values=[""],
         skip_blank_lines=False,
         skipinitialspace=True,
     )
@@ -110,7 +117,7 @@ def _read_json_lines(text: str) -> tuple[pd.DataFrame, float]:
                 rows[number] = None
             if not isinstance(rows[number], dict):
                 raise _BadTrace(f"line {number} is not one whole JSON object. {_EXPECTED}")
-    table = pd.DataFrame(list(rows.values()), index=list(rows))
+    table = pd.DataFrame(list(rows.values()), index=list(rows), dtype=object)
     columns = _columns(table.columns)
     if not set(_REQUIRED) <= set(columns.values()) or len(set(columns.values())) < len(columns):
         raise _BadTrace(f"its keys are {', '.join(table.columns[:10])}. {_EXPECTED}")
@@ -127,11 +134,16 @@ def _to_trace(table: pd.DataFrame, unit: float) -> Trace:
     if "prefixes" in table:
         cells = [_block_ids(cell, line) for line, cell in table["prefixes"].items()]
         prefixes = [cells[i] for i in order]
+    readers = {"tenant": _names, "session": _names, "priority": _priorities}
+    labels = {
+        name: read(table[name])[order].tolist() for name, read in readers.items() if name in table
+    }
     return Trace(
         seconds[order] - seconds.min(),
         _counts(table["prompt"])[order],
         _counts(table["output"])[order],
         prefixes,
+        labels=labels,
     )
 
 
@@ -154,6 +166,19 @@ def _counts(column: "pd.Series[Any]") -> Any:
     _require(numbers.between(0, MAX_TOKENS), column, wanted)
     # Production traces have a few empty prompts and answers, which no server would take.
     return np.maximum(1, numbers.to_numpy(np.int64))
+
+
+def _names(column: "pd.Series[Any]") -> Any:
+    text = column.fillna("").astype(str).str.strip()
+    _require(text.str.len() <= MAX_NAME, column, f"Keep it to {MAX_NAME} characters.")
+    return np.where(text == "", None, text.to_numpy(object))  # type: ignore[call-overload]
+
+
+def _priorities(column: "pd.Series[Any]") -> Any:
+    text = column.fillna("").astype(str).str.strip().str.replace("\u2212", "-")
+    text = text.replace("", "0").str.replace(r"[.,]0{1,2}$", "", regex=True)
+    _require(text.str.fullmatch(r"[-+]?[0-9]{1,18}"), column, "Write a whole number.")
+    return text.astype(np.int64).to_numpy()
 
 
 def _seconds(column: "pd.Series[Any]", unit: float) -> Any:

@@ -66,7 +66,7 @@ def prepare_for_reading() -> None:
     prepare_environment(on_npu=False)
 
 
-def parse_line(line: list[str]) -> argparse.Namespace:
+def parse_line(line: list[str], **defaults: int) -> argparse.Namespace:
     import yaml
     from vllm.entrypoints.openai.cli_args import make_arg_parser, validate_parsed_serve_args
     from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -78,6 +78,7 @@ def parse_line(line: list[str]) -> argparse.Namespace:
             raise LaunchError(message.removeprefix("argument --additional-config: "))
 
     parser = make_arg_parser(Parser(prog="ascend-serving serve"))
+    parser.set_defaults(**defaults)
     old = parser.add_argument_group("OldFlags", "Flags that vLLM has removed.")
     old.add_argument("--preemption-mode", metavar="{recompute,swap}")
     old.add_argument("--swap-space", metavar="GIB")

@@ -10,6 +10,7 @@ COMMANDS = {
     "serve": "run the OpenAI-compatible server",
     "check": "resolve a launch line without weights or a device",
     "doctor": "show the device, the versions, and each op's self-check and speed",
+    "status": "show why requests wait on a running server, and which limit binds",
     "replay": "send a trace to an OpenAI-compatible server and report",
     "simulate": "run a trace through the real schedulers on a virtual clock",
     "plan": "find the rate one replica holds, the replicas needed, and the launch line",

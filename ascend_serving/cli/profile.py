@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-from typing import Any
 
 from ascend_serving.cli import workload
 from ascend_serving.cli.replay import add_server_options
@@ -28,12 +27,9 @@ def run(argv: list[str]) -> int:
     from ascend_serving.bench.replay import Server
     from ascend_serving.scheduler.cost import Work
 
-    async def fetch() -> Any:
-        server = Server(options.url, api_key=options.api_key)
-        async with server.session() as session:
-            return await server.get_json(session, "/v1/ascend_serving/steps")
-
-    status = asyncio.run(fetch())
+    status = asyncio.run(
+        Server(options.url, api_key=options.api_key).fetch("/v1/ascend_serving/steps")
+    )
     try:
         steps = [(Work(*(s[f] for f in Work._fields)), s["seconds"]) for s in status["steps"]]
         facts = {name: status[name] for name in ("kv_tokens", "block_size", "overlapped")}

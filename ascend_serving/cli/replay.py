@@ -7,8 +7,13 @@ import os
 from ascend_serving.cli import workload
 
 
-def add_server_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--url", required=True, help="the server, such as http://127.0.0.1:8000")
+def add_server_options(parser: argparse.ArgumentParser, default_url: str | None = None) -> None:
+    parser.add_argument(
+        "--url",
+        required=not default_url,
+        default=default_url,
+        help="the server, such as http://127.0.0.1:8000",
+    )
     parser.add_argument(
         "--api-key", default=os.environ.get("OPENAI_API_KEY"), help="default: $OPENAI_API_KEY"
     )

@@ -1,11 +1,17 @@
 """`ascend-serving serve`: vLLM's server, on the device that we choose."""
 
+import errno
 import os
 import sys
+from collections.abc import Callable
+from typing import Any
 
 from ascend_serving.cli.flags import command_parser, parse_line, prepare_environment, split_options
 from ascend_serving.errors import UserError
 from ascend_serving.ops.device import Device, DeviceError, select_device
+
+# The default of --shutdown-timeout. vLLM's own, 0, cuts off the answers in flight.
+DRAIN_SECONDS = 25
 
 
 def run(argv: list[str]) -> int:
@@ -24,5 +30,34 @@ def run(argv: list[str]) -> int:
     from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
 
     cli_env_setup()
-    ServeSubcommand.cmd(parse_line(line))
-    return 0
+    args = parse_line(line, shutdown_timeout=DRAIN_SECONDS)
+    stopped_itself = _watch_server()
+    try:
+        ServeSubcommand.cmd(args)
+    except RuntimeError as error:
+        if not str(error).startswith("Engine core initialization failed"):
+            raise
+        print("The engine did not start. Its own log, above, names the cause.", file=sys.stderr)
+        return 1
+    except OSError as error:
+        if error.errno not in (errno.EADDRINUSE, errno.EADDRNOTAVAIL):
+            raise
+        raise UserError(f"Cannot listen: {error.strerror}. Change --host or --port.") from None
+    return int(stopped_itself())
+
+
+def _watch_server() -> Callable[[], bool]:
+    """vLLM returns alike after a signal and after its engine has died."""
+    from uvicorn import Server
+
+    from ascend_serving.engine import seams
+
+    called = set()
+
+    def note(original: Any, *args: Any, **kwargs: Any) -> Any:
+        called.add(original.__name__)
+        return original(*args, **kwargs)
+
+    for method in ("startup", "handle_exit"):
+        seams.wrap(Server, method)(note)
+    return lambda: called == {"startup"}

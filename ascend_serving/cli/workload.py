@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -48,6 +49,21 @@ def count(text: str) -> int:
     return whole(text, least=1)
 
 
+def _tenant_mix(text: str) -> dict[str, float]:
+    pairs = [part.strip().rpartition(":") for part in text.split(",")]
+    mix = {name.strip(): positive(weight) for name, _, weight in pairs if name.strip()}
+    if len(mix) < len(pairs) or sum(mix.values()) == math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} should give each value once, as VALUE:WEIGHT")
+    return mix
+
+
+def _priority_mix(text: str) -> dict[int, float]:
+    mix = _tenant_mix(text)
+    if not all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in mix):
+        raise argparse.ArgumentTypeError(f"{text!r} should hold whole priorities, as in 0:4,9:1")
+    return {int(name): weight for name, weight in mix.items()}
+
+
 def add_trace_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("trace and target").add_argument
     add("--requests", type=count, metavar="N", help="use only N requests")
@@ -55,7 +71,9 @@ def add_trace_options(parser: argparse.ArgumentParser) -> None:
     add("--prompt-scale", type=_scale, default=1, metavar="X", help="multiply prompt lengths")
     add("--output-scale", type=_scale, default=1, metavar="X", help="multiply output lengths")
     add("--spread", action="store_true", help="space out requests that share a timestamp")
-    add("--seed", type=whole, default=0, help="seeds prompts, noise and the synthetic trace")
+    add("--tenant-mix", type=_tenant_mix, metavar="a:3,b:1", help="draw tenants by these weights")
+    add("--priority-mix", type=_priority_mix, metavar="0:4,9:1", help="draw priorities likewise")
+    add("--seed", type=whole, default=0, help="seeds prompts, mixes, noise and the synthetic trace")
     add("--ttft-ms", type=positive, metavar="MS", help="the target (default: the launch's slo)")
     add("--tpot-ms", type=positive, metavar="MS", help="the target (default: the launch's slo)")
 
@@ -99,6 +117,9 @@ def load_trace(name: str, options: argparse.Namespace) -> "Trace":
         trace = read_trace(Path(name))
     trace = trace.window(options.skip, options.requests)
     trace = trace.spread() if options.spread else trace
+    for label in ("tenant", "priority"):
+        if weights := getattr(options, f"{label}_mix"):
+            trace = trace.mixed(label, weights, options.seed)
     return trace.scaled(options.prompt_scale, options.output_scale)
 
 
@@ -120,7 +141,8 @@ def show_reports(
 ) -> None:
     from rich.console import Console
 
-    from ascend_serving.bench.report import as_table, to_json
+    from ascend_serving.bench.report import to_json
+    from ascend_serving.bench.tables import as_tables
 
     if options.output:
         options.output.write_text(to_json(reports))
@@ -128,7 +150,7 @@ def show_reports(
         print(to_json(reports))
     else:
         for report in (*saved, *reports):
-            Console().print(as_table(report))
+            Console().print(*as_tables(report))
     if options.html:
         from ascend_serving.bench.page import render_page
 

@@ -13,6 +13,7 @@ from ascend_serving.scheduler.settings import OrderName, PolicyName
 SCHEDULER = "ascend_scheduler_config"
 TURBO = "ascend_turbo_graph_config"
 TORCHAIR = "torchair_graph_config"
+MAX_NAME = 256
 
 
 def _not_boolean(value: Any) -> Any:
@@ -25,7 +26,7 @@ Number = Annotated[float, BeforeValidator(_not_boolean), Field(allow_inf_nan=Fal
 Count = Annotated[int, BeforeValidator(_not_boolean), Field(ge=1, le=1 << 40)]
 Positive = Annotated[Number, Field(gt=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]
-Name = Annotated[str, Field(min_length=1, max_length=256, coerce_numbers_to_str=True)]
+Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME, coerce_numbers_to_str=True)]
 
 
 class Section(BaseModel):

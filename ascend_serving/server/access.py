@@ -6,11 +6,11 @@ from typing import Any
 from starlette.datastructures import Headers
 
 from ascend_serving.config.api_keys import digest, read_tenant_keys
+from ascend_serving.config.schema import MAX_NAME
 from ascend_serving.engine.caller import Caller
 
 OPEN_ROUTES = ("/health", "/ping", "/metrics")
 _FAIRNESS_HEADER = "x-gateway-inference-fairness-id"
-_MAX_NAME = 256
 
 
 class Access:
@@ -52,4 +52,4 @@ def with_body(caller: Caller, body: Any) -> Caller:
 def _name(value: Any) -> str | None:
     if not isinstance(value, str) or not value:
         return None
-    return value if len(value) <= _MAX_NAME else hashlib.sha256(value.encode()).hexdigest()
+    return value if len(value) <= MAX_NAME else hashlib.sha256(value.encode()).hexdigest()

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from ascend_serving.config.environment import seconds_from
 from ascend_serving.engine import seams
 
 HANG_SECONDS = "ASCEND_SERVING_HANG_SECONDS"
@@ -21,7 +22,7 @@ _HARMLESS_LEVELS = ("", "l0", "l1")
 class Health:
     def __init__(self, engine_client: Any) -> None:
         self._client = engine_client
-        self._patience = float(os.environ.get(HANG_SECONDS) or _DEFAULT_HANG_SECONDS)
+        self._patience = seconds_from(HANG_SECONDS, _DEFAULT_HANG_SECONDS)
         self._answered = time.monotonic()
         self._pinging = asyncio.create_task(self._ping())
 

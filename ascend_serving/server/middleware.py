@@ -38,7 +38,7 @@ class Middleware:
             try:
                 await self._start(scope["app"])
             except Exception as error:  # uvicorn would take it for an app with no lifespan
-                return await send({"type": "lifespan.startup.failed", "message": repr(error)})
+                return await send({"type": "lifespan.startup.failed", "message": str(error)})
             return await self._app(scope, receive, send)
         path = scope["path"].removeprefix(scope.get("root_path", "")).rstrip("/")
         if scope["type"] == "http" and (path in OPEN_ROUTES or scope["method"] == "OPTIONS"):

@@ -70,3 +70,11 @@ def test_a_workload_runs_to_the_end_on_the_patched_scheduler(mode):
     assert "BalanceScheduler" in [base.__name__ for base in type(run.scheduler).__mro__]
     assert all(record.outcome is Outcome.COMPLETED for record in run.records)
     run.assert_nothing_held()
+
+
+def test_swap_selects_a_connector_that_vllm_ascend_replaces(qwen):
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+    transfer = configure(qwen, line("@chat", 4096, flags="--swap-space 2")).kv_transfer_config
+    assert transfer.kv_connector_extra_config["cpu_bytes_to_use"] == 2 << 30
+    assert KVConnectorFactory.get_connector_class(transfer).__module__.startswith("vllm_ascend")

@@ -1,0 +1,1 @@
+"""What runs as a container's first process. `scripts/entrypoint` starts it."""

@@ -1,0 +1,110 @@
+"""The container's launch line: flags first, then variables, then what the machine shows."""
+
+import argparse
+import os
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ascend_serving.cli.serve import DRAIN_SECONDS
+from ascend_serving.errors import UserError
+
+MODEL_FOLDER = "/home/mind/model"
+DEVICE_FILES = Path("/dev")
+# Each stands for the flag of the same name.
+VARIABLES = (
+    "ADDITIONAL_CONFIG",
+    "MAX_MODEL_LEN",
+    "MAX_NUM_BATCHED_TOKENS",
+    "MAX_NUM_SEQS",
+    "PORT",
+    "SERVED_MODEL_NAME",
+    "TENSOR_PARALLEL_SIZE",
+)
+_CARDS = {
+    "npu": ("ASCEND_RT_VISIBLE_DEVICES", "davinci[0-9]*"),
+    "cuda": ("CUDA_VISIBLE_DEVICES", "nvidia[0-9]*"),
+}
+_DEEPEST = 4  # a Hugging Face cache keeps a model at hub/NAME/snapshots/REVISION
+
+
+@dataclass(frozen=True)
+class ServeLine:
+    words: list[str]
+    drain: float
+
+
+def serve_line(flags: list[str], environment: Mapping[str, str]) -> ServeLine:
+    try:
+        extra = shlex.split(environment.get("SERVE_ARGS", ""))
+    except ValueError as error:
+        raise UserError(
+            f"SERVE_ARGS cannot be split: {error}. Quote it as a shell would."
+        ) from None
+    named = flags[:1] if flags and not flags[0].startswith("-") else []
+    flags = [*extra, *flags[len(named) :]]
+    given = _read(flags)
+
+    defaults = {"host": "0.0.0.0", "port": "8080"}
+    defaults |= {name.lower(): environment[name] for name in VARIABLES if environment.get(name)}
+    if not given.config:  # the file may say, and a flag would overrule it
+        others = given.pipeline_parallel_size * given.data_parallel_size
+        defaults.setdefault("tensor_parallel_size", str(max(1, _cards(environment) // others)))
+    added = [
+        word
+        for name, value in defaults.items()
+        if getattr(given, name) is None
+        for word in ("--" + name.replace("_", "-"), value)
+    ]
+    if not named and not given.model:
+        named = [str(find_model(Path(environment.get("MODEL_PATH") or MODEL_FOLDER)))]
+    return ServeLine([*named, *added, *flags], given.shutdown_timeout)
+
+
+def _read(flags: list[str]) -> argparse.Namespace:
+    """Only the flags that matter here. vLLM's parser would take seconds to import."""
+    parser = argparse.ArgumentParser(prog="entrypoint", add_help=False, allow_abbrev=False)
+
+    def add(name: str, *short: str, default: int | None = None) -> None:
+        spellings = dict.fromkeys(["--" + name.replace("_", "-"), "--" + name, *short])
+        parser.add_argument(*spellings, default=default, type=str if default is None else int)
+
+    for name in ("host", "model", "config", *map(str.lower, VARIABLES)):
+        add(name, *["-tp"] * (name == "tensor_parallel_size"))
+    add("pipeline_parallel_size", "-pp", default=1)
+    add("data_parallel_size", "-dp", default=1)
+    add("shutdown_timeout", default=DRAIN_SECONDS)
+    # argparse would read -dpl as -dp with the value "l".
+    flags = [f for f in flags if not (f[:3] in ("-dp", "-pp", "-tp") and f[3:4].isalpha())]
+    given = parser.parse_known_args(flags)[0]
+    if min(given.pipeline_parallel_size, given.data_parallel_size) < 1:
+        raise UserError("A parallel size is under 1. Give 1 or more.")
+    return given
+
+
+def _cards(environment: Mapping[str, str]) -> int:
+    """From the device files: asking torch would load it into this process for good."""
+    forced = environment.get("ASCEND_SERVING_DEVICE", "").strip().lower()
+    for device, (variable, pattern) in _CARDS.items():
+        if forced in ("", device) and (files := list(DEVICE_FILES.glob(pattern))):
+            listed = [card for card in environment.get(variable, "").split(",") if card.strip()]
+            return len(listed or files)
+    return 1
+
+
+def find_model(root: Path) -> Path:
+    """The folder itself, or the one model nearest below it."""
+    if not os.access(root, os.R_OK | os.X_OK):
+        raise UserError(
+            f"{root} is missing, or uid {os.getuid()} may not read it. Mount the model there, or "
+            "set MODEL_PATH."
+        )
+    for depth in range(_DEEPEST + 1):
+        found = sorted(path.parent for path in root.glob("*/" * depth + "config.json"))
+        if len(found) > 1:
+            listed = ", ".join(map(str, found[:5]))
+            raise UserError(f"{root} holds several models: {listed}. Set MODEL_PATH to one.")
+        if found:
+            return found[0]
+    raise UserError(f"{root} holds no config.json. Mount the model there, or set MODEL_PATH.")

@@ -1,0 +1,26 @@
+# From the repository's root: docker build -f deploy/ascend.Dockerfile -t ascend-serving .
+# For other cards, set TAG to v0.23.0-a3 or v0.23.0-310p.
+ARG TAG=v0.23.0
+FROM quay.io/ascend/vllm-ascend:${TAG}
+
+# ModelArts runs a container as ma-user. An image may have given uid 1000 to another name.
+RUN (getent group 100 >/dev/null || groupadd --gid 100 ma-group) \
+    && if taken=$(id -nu 1000 2>/dev/null); then userdel "$taken"; fi \
+    && useradd --create-home --uid 1000 --gid 100 --shell /bin/bash ma-user \
+    && install -d -o 1000 -g 100 /home/mind/model
+
+COPY pyproject.toml README.md /tmp/source/
+COPY ascend_serving /tmp/source/ascend_serving
+COPY configs /tmp/source/configs
+COPY ops /tmp/source/ops
+COPY scheduler /tmp/source/scheduler
+COPY scripts/entrypoint /usr/local/bin/entrypoint
+# Without its dependencies: the image has all that serving needs, and its torch must stay.
+RUN python3 -m pip install --no-cache-dir --no-deps /tmp/source && rm -r /tmp/source
+
+USER 1000:100
+ENV HOME=/home/ma-user
+WORKDIR /home/ma-user
+EXPOSE 8080
+ENTRYPOINT ["/usr/local/bin/entrypoint"]
+CMD []
