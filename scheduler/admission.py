@@ -110,7 +110,7 @@ class Admission:
             [other for other in (job, *self.prefilling) if other not in weaker],
             [other for other in self._decoding if other not in weaker],
         )
-        if self._free_blocks - blocks + reclaimable < growth:
+        if len(weaker) < len(running) and self._free_blocks - blocks + reclaimable < growth:
             return False
         victims = self._victims(weaker, len(running) + 1 - self._seats, blocks - self._free_blocks)
         if victims is None:

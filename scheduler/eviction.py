@@ -52,6 +52,7 @@ class FreeBlocks:
     def __init__(self, settings: CacheSettings, blocks: Sequence[int], model: ReuseModel) -> None:
         self.cached: Counter[str] = Counter()  # free blocks that hold a prefix, by tenant label
         self.evicted: Counter[str] = Counter()
+        self.in_use: Counter[str] = Counter()  # by running requests; it counts against a share
         self._settings = settings
         self._model = model
         self._guaranteed = {name: share * len(blocks) for name, share in settings.shares.items()}
@@ -146,7 +147,7 @@ class FreeBlocks:
         return block
 
     def _within_share(self, tenant: str) -> bool:
-        return self.cached[tenant] <= self._guaranteed.get(tenant, -1)
+        return self.cached[tenant] + self.in_use[tenant] <= self._guaranteed.get(tenant, -1)
 
     def _spares_too_many(self) -> bool:
         block = next(iter(self._spared), None)

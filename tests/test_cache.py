@@ -85,8 +85,8 @@ def test_partitions_share_nothing_whatever_salt_a_client_sends():
 def test_a_shared_prefix_is_computed_once(keys):
     rows = [(0, 8100 + 20 * (32 - i), 3) for i in range(32)]
     run = watch(trace(*rows, prefixes=[[1] * 15] * 32), ours(CACHING, **keys))
-    computed = sum(sum(step.tokens.values()) for step in run.steps)
-    assert computed == sum(prompt + 2 for _, prompt, _ in rows) - 31 * 15 * 512
+    computed = sum(n for step in run.steps for n in step.tokens.values() if n > 1)
+    assert computed == sum(prompt for _, prompt, _ in rows) - 31 * 15 * 512
 
 
 def test_a_queued_requests_prefix_is_evicted_last():

@@ -29,7 +29,13 @@ KEYS = CHUNKING | {"constraints": "engine", "chunk_size": 256, "policy": "priori
 
 def scheduler_for(model, blocks=400, keys=KEYS, **options):
     options = {"skip_tokenizer_init": True, "max_model_len": 2048, "max_num_seqs": 3} | options
-    args = EngineArgs(model=model, block_size=32, additional_config={S: keys}, **options)
+    args = EngineArgs(
+        enable_prefix_caching=False,
+        model=model,
+        block_size=32,
+        additional_config={S: keys},
+        **options,
+    )
     config = args.create_engine_config()
     config.cache_config.num_gpu_blocks = blocks
     return Replica(config, read_profile("8b-910b")).new_scheduler()

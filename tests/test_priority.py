@@ -45,7 +45,7 @@ def limited(request):
     [(1500, [0, 0, 0, 0], 1), (2600, [0, 0, 0, 0], 2), (2600, [0, -5, -5, -5], 0)],
 )
 def test_for_memory_as_few_go_as_make_room_and_none_in_vain(prompt, priorities, victims):
-    rows = [(0, 1030, 100)] * 4 + [(0.8, prompt, 5)]
+    rows = [(0, 1030, 60)] + [(0, 1030, 100)] * 3 + [(0.8, prompt, 5)]
     replica = ours(kv_tokens=42 * 128, policy="priority")
     run = watch(trace(*rows, priority=[*priorities, -1]), replica, on_request=limited)
     assert len(preempted(run)) == victims

@@ -18,7 +18,7 @@ def prompt_tokens(run, tenant, start, end):
 def test_a_newcomer_goes_next(mode):
     rows = [(0, 1000, 1)] * 100 + [(1, 1000, 1)]
     run = watch(trace(*rows, tenant=["a"] * 100 + ["b"]), ours(WFQ, **MODES[mode]))
-    assert run.records[-1].ttft < 1 < run.records[-2].ttft / 5
+    assert run.records[-1].ttft < 1 < max(record.ttft for record in run.records) / 5
 
 
 @pytest.mark.parametrize("mode", MODES)

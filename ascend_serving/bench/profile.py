@@ -31,6 +31,7 @@ class Profile(BaseModel):
     context_ns: Cost
     pair_ns: Cost
     decode_us: Cost = 0  # on top of token_us: sampling, and sending the token
+    prefill_ms: Cost = 0  # on top, for a step with any prefill: it leaves the decode path
     tile: Annotated[int, Field(ge=1)] = 1
     noise: Annotated[float, Field(ge=0, le=1)] = 0.03  # the standard deviation of log(time)
     kv_tokens: Annotated[int, Field(ge=1024, le=200_000_000)]
@@ -41,6 +42,7 @@ class Profile(BaseModel):
         padded = -(-work.tokens // self.tile) * self.tile
         return (
             max(self.floor_ms, self.base_ms + self.token_us * padded / 1e3) / 1e3
+            + self.prefill_ms * bool(work.prefill) / 1e3
             + self.decode_us * work.decodes / 1e6
             + (self.context_ns * work.context + self.pair_ns * work.pairs) / 1e9
         )
@@ -81,10 +83,12 @@ def fit_profile(steps: Sequence[tuple[Work, float]], **facts: Any) -> Profile:
 
 def _fit(steps: Sequence[tuple[Work, float]], tile: int, knee: int, facts: Any) -> Profile:
     """Steps under `knee` tokens cost the floor."""
-    regression = Regression(features=5, memory=1 << 40)
+    regression = Regression(features=6, memory=1 << 40)
     for work, seconds in steps:
         padded = max(knee, -(-work.tokens // tile) * tile)
-        regression.add((1, padded, work.decodes, work.context, work.pairs), seconds)
+        regression.add(
+            (1, padded, work.decodes, work.context, work.pairs, bool(work.prefill)), seconds
+        )
     regression.fit()
     # Least relative squares runs low under noise, and a simulation needs the true total.
     total = sum(seconds for _, seconds in steps)
@@ -96,12 +100,13 @@ def _fit(steps: Sequence[tuple[Work, float]], tile: int, knee: int, facts: Any) 
 
 
 def _profile(weights: Sequence[float], tile: int, knee: int, facts: Any) -> Profile:
-    base, token, decode, context, pair = weights
+    base, token, decode, context, pair, prefill = weights
     return Profile(
         floor_ms=max(0.001, round((base + token * knee) * 1e3, 3)),
         base_ms=round(base * 1e3, 3),
         token_us=round(token * 1e6, 3),
         decode_us=round(decode * 1e6, 3),
+        prefill_ms=round(prefill * 1e3, 3),
         context_ns=round(context * 1e9, 3),
         pair_ns=round(pair * 1e9, 3),
         tile=tile,

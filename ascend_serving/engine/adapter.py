@@ -6,6 +6,7 @@ its own `schedule()` build the step, and tell the policy what came of it.
 
 import time
 from collections import Counter
+from itertools import chain
 from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -79,6 +80,7 @@ class AscendScheduler(Steerable):
     def _make_room(self, plan: Plan, now: float) -> None:
         for job in plan.displaced:
             self.displace(self.requests[job.id], now)
+        self.cache.will_run(chain(plan.grants, self.planner.prefilling, self.planner.decoding))
         # If memory runs out in this step, vLLM preempts from the end of `running`.
         if (
             self.cache.free_blocks()

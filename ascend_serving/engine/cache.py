@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from vllm.v1.request import Request, RequestStatus
@@ -57,6 +57,8 @@ class KvCache:
 
     def arrived(self, request: Request, tenant: str, session: bool) -> None: ...
 
+    def will_run(self, jobs: Iterable[Job]) -> None: ...
+
     def wants(self, request_id: str, blocks: list[Any]) -> None: ...
 
     def releasing(self, request: Request, finished: bool) -> None: ...
@@ -89,6 +91,15 @@ class ManagedCache(KvCache):
         lineage = self._model.arrived(marks, session, time.monotonic())
         lane = Lane(self._settings.label(tenant), lineage.own.kind, retained=session)
         self._live[request.request_id] = lineage, lane
+
+    def will_run(self, jobs: Iterable[Job]) -> None:
+        if self._isolates:
+            in_use, size = self._queue.order.in_use, self._scheduler.block_size
+            in_use.clear()
+            for job in set(jobs):
+                in_use[self._settings.label(job.tenant)] += -(
+                    -max(job.prefill, job.computed) // size
+                )
 
     def wants(self, request_id: str, blocks: list[Any]) -> None:
         self._queue.order.want(request_id, [block.block_id for block in blocks], time.monotonic())
