@@ -15,6 +15,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -182,6 +183,7 @@ def check_fuzz(running: Service) -> None:
 
 
 def check_client(running: Service) -> None:
+    torch = f"torch=={metadata.version('torch')}"  # which uv has already
     words = ["benchmark", "--target", running.url, "--profile", "constant", "--rate", 1]
     words += [
         "--max-requests",
@@ -191,7 +193,7 @@ def check_client(running: Service) -> None:
         "--outputs",
         "guidellm.json",
     ]
-    if not succeeds(tool("guidellm==0.6.0", "guidellm", *words), "guidellm.log"):
+    if not succeeds(tool("guidellm==0.6.0", "--with", torch, "guidellm", *words), "guidellm.log"):
         return check(False, "guidellm failed; see results/guidellm.log")
     (run,) = json.loads((RESULTS / "guidellm.json").read_text())["benchmarks"]
     totals = run["metrics"]["request_totals"]

@@ -91,6 +91,7 @@ def environment(tmp_path):
         "ADDITIONAL_CONFIG": CONFIG,
         "MAX_MODEL_LEN": "512",
         "LINGER_SECONDS": "2",
+        "SERVE_ARGS": "--shutdown-timeout 200",
     }
 
 
@@ -136,7 +137,7 @@ def test_health_tells_the_truth_and_sigterm_drains(environment, tmp_path):
 
         entry.send_signal(signal.SIGTERM)
         time.sleep(1)
-        parts = list(stream(url, 80))  # starts after the signal, and outlasts the lingering
+        parts = list(stream(url, 150))  # starts after the signal, and outlasts the lingering
         assert parts[-1].choices[0].finish_reason == "length"
         assert entry.wait(60) == 0
     assert "draining in-flight requests" in (tmp_path / "log").read_text()

@@ -1,7 +1,6 @@
 """Whether the server can serve: the engine is alive and answering, and the NPU is sound."""
 
 import asyncio
-import contextlib
 import os
 import time
 from pathlib import Path
@@ -15,6 +14,7 @@ from ascend_serving.engine import seams
 HANG_SECONDS = "ASCEND_SERVING_HANG_SECONDS"
 _DEFAULT_HANG_SECONDS = 60.0
 _PING_EVERY = 1.0
+_RETRY_AFTER = 15.0
 _NPU_STATUS_FILE = "/opt/cloud/node/npu_status.yaml"
 _HARMLESS_LEVELS = ("", "l0", "l1")
 
@@ -29,10 +29,13 @@ class Health:
     async def _ping(self) -> None:
         """The engine answers between steps, so silence means that a step does not end."""
         while not self._client.errored:
-            with contextlib.suppress(Exception):  # `fault` reports an engine that has gone
+            try:
                 await seams.call_every_engine(self._client.engine_core, "is_scheduler_paused")
+            except Exception:  # it has gone, or it drains and logs each call that it refuses
+                await asyncio.sleep(_RETRY_AFTER)
+            else:
                 self._answered = time.monotonic()
-            await asyncio.sleep(_PING_EVERY)
+                await asyncio.sleep(_PING_EVERY)
 
     def fault(self) -> str | None:
         if self._client.errored:
