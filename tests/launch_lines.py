@@ -104,6 +104,9 @@ ACCEPTED = {
         False,
         warns=["decode_max_num_seqs", "enable_pd_transfer"],
     ),
+    "any letter case": Accepted(
+        line({S: CHUNKING | {"constraints": "Engine", "policy": "WFQ"}}, 4096, 300), "ascend", True
+    ),
     "preset": Accepted(line("@demo", 4096), "ascend", True),
 }
 

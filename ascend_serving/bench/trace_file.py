@@ -19,6 +19,7 @@ from ascend_serving.errors import UserError
 MAX_BYTES = 2 << 30
 MAX_TOKENS = 10_000_000
 _HEADER_WITHIN_LINES = 50
+_SNIFFED = 2000
 _SPELLINGS = {
     "timestamp": "timestamp",
     "contexttokens": "prompt",
@@ -47,7 +48,7 @@ def read_trace(path: Path) -> Trace:
         if path.stat().st_size > MAX_BYTES:
             raise _BadTrace(f"it is over {MAX_BYTES >> 30} GiB. Cut it to the part that you need.")
         text = path.read_text(encoding="utf-8-sig")
-        is_json = re.match(r'\s*(\[\s*)?\{\s*"', text)
+        is_json = re.search(r'^[\s\[]*\{\s*"', text[:_SNIFFED], re.MULTILINE)
         return _to_trace(*(_read_json_lines(text) if is_json else _read_csv(text)))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
@@ -169,7 +170,7 @@ def _counts(column: "pd.Series[Any]") -> Any:
 
 
 def _names(column: "pd.Series[Any]") -> Any:
-    text = column.fillna("").astype(str).str.strip()
+    text = column.fillna("").astype(str).str.replace("\u00a0", " ").str.strip()
     _require(text.str.len() <= MAX_NAME, column, f"Keep it to {MAX_NAME} characters.")
     return np.where(text == "", None, text.to_numpy(object))  # type: ignore[call-overload]
 

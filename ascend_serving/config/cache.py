@@ -1,5 +1,6 @@
 """The `cache` keys: the eviction settings, and the pinned prompts as tokens."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -101,4 +102,4 @@ def _read_file(path: Path) -> Pin:
         text = read_bytes(path, fix).decode("utf-8-sig")
     except UnicodeDecodeError:
         raise LaunchError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    return Pin(text=text.replace("\r\n", "\n").rstrip("\n"))
+    return Pin(text=re.sub("\r\n?", "\n", text).rstrip("\n"))

@@ -3,7 +3,15 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from ascend_serving.config.errors import LaunchError, nearest
 from ascend_serving.config.source import FORMAT_VERSION, VERSION_KEY
@@ -14,6 +22,15 @@ SCHEDULER = "ascend_scheduler_config"
 TURBO = "ascend_turbo_graph_config"
 TORCHAIR = "torchair_graph_config"
 MAX_NAME = 256
+_CHOICES = (
+    "constraints",
+    "policy",
+    "order",
+    "priority_order",
+    "preemption_mode",
+    "new_token_ratio",
+    "eviction",
+)
 
 
 def _not_boolean(value: Any) -> Any:
@@ -31,6 +48,11 @@ Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME, coerce_numbers_to
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @field_validator(*_CHOICES, mode="before", check_fields=False)
+    @classmethod
+    def _any_case(cls, value: Any) -> Any:
+        return value.strip().lower() if isinstance(value, str) else value
 
 
 class Slo(Section):
