@@ -51,7 +51,12 @@ def test_simulate_compares_runs_by_class_and_users_text_stays_text(tmp_path, cap
     assert main(["simulate", "--requests", "5", "--compare", str(saved), "--html", str(page)]) == 0
     html = page.read_text()
     assert html.count("<svg") == 4 and "&lt;script&gt;" in html
-    assert "<script" not in html and "<i>" not in html and "src=" not in html
+    assert (
+        "<script" not in html
+        and "<i>" not in html
+        and "src=" not in html
+        and "mathdefault" not in html
+    )
 
 
 def test_plan_gives_a_launch_line_that_passes(qwen, capsys):

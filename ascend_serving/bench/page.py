@@ -8,6 +8,7 @@ from html import escape
 import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
 
 from ascend_serving.bench.report import Report
 from ascend_serving.bench.tables import class_figures, figures
@@ -138,7 +139,10 @@ def _latency_figure(reports: Mapping[str, Report]) -> Figure:
             if target := getattr(report, f"target_{field}", None):
                 ax.axvline(target, color="grey", linestyle=":")
         ax.set(xlabel=f"{name}, ms", ylabel="percentile")
-        ax.set_xscale("symlog", linthresh=1)
+        if any(len(line.get_xydata()) > 2 for line in ax.lines):  # type: ignore[arg-type]
+            ax.set_xscale("log")
+            # The default labels are mathtext, which is off.
+            ax.xaxis.set(major_formatter="{x:g}", minor_formatter=LogFormatter())
     _legend(axes[0])
     return figure
 

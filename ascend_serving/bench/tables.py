@@ -44,10 +44,10 @@ def figures(report: Report) -> dict[str, str]:
 
 def class_figures(part: ClassReport) -> dict[str, str]:
     return {
-        "completed": f"{part.completed} of {part.requests}",
-        "rejected": str(part.rejected),
+        "done": f"{part.completed} of {part.requests}",
+        "shed": str(part.rejected),
         "within target": _shown(part.attainment, ".1%"),
-        "output tokens/s": f"{part.output_tokens_per_s:.1f}",
+        "tokens out/s": f"{part.output_tokens_per_s:.1f}",
         "TTFT ms p50 / p90 / p99": _spread(part.ttft_ms),
         "TPOT ms p50 / p90 / p99": _spread(part.tpot_ms),
         "cache hits": _shown(part.hit_rate, ".1%"),
@@ -65,7 +65,7 @@ def as_tables(report: Report) -> Iterator[Table]:
         table.add_row(f"failed x{count}", Text(message))
     yield table
     if report.classes:
-        table = Table("class", *class_figures(report.classes[0]))
+        table = Table("class", *class_figures(report.classes[0]), box=None, padding=(0, 1, 0, 0))
         for part in report.classes:
             table.add_row(Text(part.name), *class_figures(part).values())
         yield table

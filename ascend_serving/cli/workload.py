@@ -146,15 +146,15 @@ def show_reports(
 
     if options.output:
         options.output.write_text(to_json(reports))
+    if options.html:
+        from ascend_serving.bench.page import render_page
+
+        options.html.write_text(render_page([*reports, *saved]), encoding="utf-8")
     if options.json:
         print(to_json(reports))
     else:
         for report in (*saved, *reports):
             Console().print(*as_tables(report))
-    if options.html:
-        from ascend_serving.bench.page import render_page
-
-        options.html.write_text(render_page([*reports, *saved]), encoding="utf-8")
 
 
 def show_warnings(replica: "Replica") -> None:
