@@ -10,10 +10,12 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-# Kinds of block, learned apart. From TURN up: a conversation's first turn, its second, and so on.
+# Kinds of block, learned apart. From TURN up: a conversation's first turn, its second, and so on,
+# each as typed or as pasted, which adds many marks at once and is followed up less often.
 SHARED, SESSION, TURN = 0, 1, 2
 _TURNS = 5
-_KINDS = TURN + _TURNS
+_PASTED_MARKS = 16
+_KINDS = TURN + 2 * _TURNS
 # Ages in seconds, from a quarter of a second to three hours.
 _EDGES = [0.0, *(0.25 * 2 ** (i / 2) for i in range(32))]
 _WIDTHS = [end - start for start, end in pairwise(_EDGES)]
@@ -73,7 +75,8 @@ class ReuseModel:
             turn = last.turn + 1
         else:
             shared = known
-        kind = SESSION if session else TURN + min(turn, _TURNS - 1)
+        pasted = len(marks) - known > _PASTED_MARKS
+        kind = SESSION if session else TURN + 2 * min(turn, _TURNS - 1) + pasted
         lineage = Lineage(shared, Cohort(SHARED, 0, known), Cohort(kind, turn, known))
         for index, mark in enumerate(marks):
             cohort = self._marks[mark] = lineage.shared if index < shared else lineage.own
