@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from enum import Enum
+from statistics import median
 from typing import NamedTuple
 
 from .regression import Regression
@@ -18,6 +19,8 @@ _DRIFT_RATE = 0.06
 _ERROR_RATE = 0.03
 _MAX_SURPRISE = 0.3
 _FIRST_STEP_TOKENS = 256
+# This many steps in a row, each off by this factor the same way, mean that the speed has changed.
+_JUMP_STEPS, _JUMP_FACTOR = 8, 1.4
 
 
 class Work(NamedTuple):
@@ -81,6 +84,7 @@ class CostModel:
         self._graph_sizes = sorted(graph_sizes)
         self._curves = {kind: _Curve() for kind in Kind}
         self._prefill = self._curves[Kind.PREFILL]
+        self._doubted: list[tuple[float, _Curve, tuple[int, ...], float]] = []
         # The largest prefill that a prediction can be trusted for: twice the largest seen.
         self.trusted_tokens = _FIRST_STEP_TOKENS
 
@@ -101,10 +105,24 @@ class CostModel:
         return (curve if curve.samples else self._prefill).predict(features)
 
     def observe(self, work: Work, seconds: float) -> None:
-        if work.tokens and seconds > 0:
-            kind, features = self._describe(work)
-            self._curves[kind].observe(features, seconds)
-            self.trusted_tokens = max(self.trusted_tokens, 2 * work.prefill)
+        if not work.tokens or seconds <= 0:
+            return
+        self.trusted_tokens = max(self.trusted_tokens, 2 * work.prefill)
+        kind, features = self._describe(work)
+        curve = self._curves[kind]
+        predicted = curve.samples >= _YOUNG_STEPS and curve.predict(features)
+        ratio = seconds / predicted if predicted else 1.0
+        self._doubted.append((ratio, curve, features, seconds))
+        ratios = [ratio for ratio, *_ in self._doubted]
+        if min(ratios) > _JUMP_FACTOR or max(ratios) < 1 / _JUMP_FACTOR:
+            if len(ratios) < _JUMP_STEPS:
+                return
+            # Every kind of step is affected, also one that is too rare to find out soon.
+            for each in self._curves.values():
+                each.drift *= median(ratios)
+        for _, curve, features, seconds in self._doubted:
+            curve.observe(features, seconds)
+        self._doubted.clear()
 
     def prefill_time(self, computed: int, tokens: int) -> float:
         """What these tokens add to steps that run anyway."""

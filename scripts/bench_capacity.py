@@ -63,7 +63,7 @@ def sustained(work: Workload) -> None:
 
 def overload(work: Workload) -> None:
     budget, base = work.baseline(0.9)
-    for factor in (0.9, 1.1, 1.2, 1.4, 1.7, 2):
+    for factor in (1, 1.1, 1.2, 1.4, 1.7, 2):
         work.report(work.vllm(budget), base * factor)
     stock = [report for report in work.runs.values() if report.label == "vllm"]
     peak = max(report.goodput_per_s for report in stock)
@@ -115,7 +115,7 @@ def gaps(work: Workload) -> None:
 
 
 def host_seconds(replica: Replica, running: int, waiting: int) -> float:
-    """The median real time of `schedule` plus `update_from_output`, once the seats are full."""
+    """The median CPU time of `schedule` plus `update_from_output`, once the seats are full."""
     count = running + waiting
     trace = Trace(np.zeros(count), np.full(count, 128), np.full(count, 10_000))
     simulation = Simulation(trace, replica)
@@ -123,9 +123,9 @@ def host_seconds(replica: Replica, running: int, waiting: int) -> float:
 
     def timed(method: Any) -> Any:
         def call(*args: Any) -> Any:
-            start = time.perf_counter()
+            start = time.thread_time()
             result = method(*args)
-            spent.append(time.perf_counter() - start)
+            spent.append(time.thread_time() - start)
             return result
 
         return call

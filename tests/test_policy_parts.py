@@ -63,6 +63,14 @@ def test_a_change_of_speed_is_caught_within_200_steps(factor):
     assert worst_error(model, lambda work: factor * device(work)) < 0.1
 
 
+def test_decode_steps_alone_show_that_prefill_has_slowed_too():
+    model = trained()
+    for index in range(120):
+        work = Work(1 + index % 9, context=900 * (1 + index % 9))
+        model.observe(work, device(work) * (1 if index < 100 else 2))
+    assert worst_error(model, lambda work: 2 * device(work)) < 0.1
+
+
 def test_graph_steps_are_padded_and_learned_apart_from_eager_ones():
     sizes = (1, 8, 32)
     model = CostModel(sizes)
