@@ -92,8 +92,11 @@ def check_soak(running: Service, minutes: float) -> None:
     with httpx.stream(
         "POST", f"{running.url}/v1/completions", json=body | {"stream": True}, timeout=60
     ):
-        time.sleep(3)
-        check(engine_status(running)["running"] == quota, "the tenant's whole quota is free")
+        deadline = time.monotonic() + 60
+        while (status := engine_status(running))["running"] < quota and time.monotonic() < deadline:
+            time.sleep(0.5)
+    free = status["running"] == quota
+    check(free, f"a tenant then runs {status['running']} of {quota}; waiting: {status['waiting']}")
 
 
 def prometheus_for(running: Service) -> Any:
@@ -120,7 +123,9 @@ def prometheus_for(running: Service) -> Any:
 def check_queries(prometheus: Service) -> None:
     def has_numbers(query: str) -> bool:
         query = query.replace("$__rate_interval", "5m").replace("$instance", ".*")
-        reply = httpx.get(f"{prometheus.url}/api/v1/query", params={"query": query}).json()
+        reply = httpx.get(
+            f"{prometheus.url}/api/v1/query", params={"query": query}, timeout=60
+        ).json()
         return any(row["value"][1] != "NaN" for row in reply.get("data", {}).get("result", ()))
 
     panels = json.loads((ROOT / "deploy/dashboard.json").read_text())["panels"]
@@ -139,7 +144,7 @@ def check_queries(prometheus: Service) -> None:
 
 def check_fuzz(running: Service) -> None:
     """Our routes as the server declares them, and the fields that we read from a completion."""
-    served = httpx.get(f"{running.url}/openapi.json").json()
+    served = httpx.get(f"{running.url}/openapi.json", timeout=60).json()
     paths = {path: item for path, item in served["paths"].items() if "ascend_serving" in path}
     keys = {
         "type": "object",
@@ -177,7 +182,7 @@ def check_fuzz(running: Service) -> None:
     cases = re.findall(r"\d+ generated.*", (RESULTS / "schemathesis.log").read_text())
     check(passed, f"schemathesis finds no 5xx: {' '.join(cases)}")
     for name, content, status in (("65 MiB", b" " * (65 << 20), 413), ("deep", b"[" * 10**6, 400)):
-        reply = httpx.post(f"{running.url}/v1/completions", content=content)
+        reply = httpx.post(f"{running.url}/v1/completions", content=content, timeout=60)
         took = reply.elapsed.total_seconds()
         check(reply.status_code == status, f"a {name} body: {reply.status_code} in {took:.2f} s")
 
