@@ -71,3 +71,12 @@ def test_llm_takes_the_old_keywords(tmp_path, pytestconfig):
     )
     assert result["tokens"] == reference(model)
     assert "preempted requests recompute" in log
+
+
+@pytest.mark.parametrize("kind", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_two_workers_each_run_our_ops_and_give_the_same_output(kind, tmp_path, pytestconfig):
+    model = write_model(tmp_path, "Qwen3")
+    jobs = [(model, "preempting", {"dtype": "float32", kind: 2})]
+    (result,), log = run_engine(jobs, pytestconfig.rootpath, ASCEND_SERVING_DEVICE="cpu")
+    assert result["tokens"] == reference(model)
+    assert log.count("add_rms_norm: pytorch") == 2
