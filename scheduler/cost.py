@@ -145,6 +145,12 @@ class CostModel:
         tokens = decodes.tokens
         return self._prefill.predict((1, tokens, tokens, 0, tokens, decodes.context, 0))
 
+    def free_tokens(self, decodes: Work) -> int:
+        """The prefill that these decodes can carry for nothing, while the weights are read."""
+        _, per_token, per_padded, *_ = self._prefill.shape.weights
+        idle = self.predict(decodes) - self.overhead(decodes)
+        return int(idle / (per_token + per_padded)) if per_token + per_padded else 0
+
     def _describe(self, work: Work) -> tuple[Kind, tuple[int, ...]]:
         tokens = work.decodes + work.prefill
         index = bisect_left(self._graph_sizes, tokens)

@@ -9,6 +9,7 @@ from .settings import Engine
 
 _HISTORY = 512
 _FIRST_GUESS = 256
+_FIRST_GUESSES = range(_FIRST_GUESS, 3 * _FIRST_GUESS, 16)
 # Caution is the quantile of past output lengths that a request is expected to reach.
 _MIN_CAUTION, _MAX_CAUTION = 0.5, 0.98
 _BACK_OFF = 0.25
@@ -19,8 +20,9 @@ class OutputLengths:
     """Predicts how many more tokens a request will write, from the requests that finished."""
 
     def __init__(self) -> None:
-        self._recent: deque[int] = deque()
-        self._sorted: list[int] = []
+        # The first to finish are the shortest, so guesses stand in for those still running.
+        self._recent = deque(_FIRST_GUESSES)
+        self._sorted = list(_FIRST_GUESSES)
         self._caution = _MIN_CAUTION
 
     def finished(self, length: int) -> None:

@@ -49,7 +49,7 @@ class Chunks:
         """With `force`, the first prompt gets a chunk even if there is no time for it."""
         self.grants: dict[Job, int] = {}
         self.limit = Reason.STEP_TOKENS
-        self._work = decodes
+        self._work = self._decodes = decodes
         self._cost = cost
         self._start = start
         self._seconds = seconds
@@ -59,9 +59,11 @@ class Chunks:
         self._tokens = min(tokens, decodes.tokens + cost.trusted_tokens) if timed else tokens
 
     def slow_to(self, tokens: int) -> None:
-        """End the step on the tile that holds this much prefill."""
-        tile = self._cost.tile
-        self._tokens = min(self._tokens, -(-(self._work.decodes + tokens) // tile) * tile)
+        """End the step on the tile that holds this much prefill, or on the last that is free."""
+        if tokens < self._tokens:
+            tile, decodes = self._cost.tile, self._decodes.tokens
+            tokens = max(tokens + tile - 1, self._cost.free_tokens(self._decodes))
+            self._tokens = min(self._tokens, (decodes + tokens) // tile * tile)
 
     def offer(self, job: Job) -> int:
         """The largest chunk of this job that fits."""

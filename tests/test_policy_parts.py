@@ -113,6 +113,24 @@ def test_deadline_order_meets_as_many_deadlines_as_any_order(rows):
     assert met(chosen) == best
 
 
+def test_the_first_few_short_answers_do_not_shrink_the_estimate():
+    lengths = OutputLengths()
+    for length in (3, 5, 8, 13):
+        lengths.finished(length)
+    assert lengths.remaining(1) > 200
+
+
+def test_the_prefill_that_rides_for_free_is_learned():
+    def floored(work):  # 285 tokens cost no more than one
+        return max(0.0065, 0.0005 + 21e-6 * work.tokens) + 44e-9 * work.context
+
+    model = trained(floored)
+    for work, noise in steps(200):
+        decodes = Work(work.decodes, context=work.context)
+        model.observe(decodes, floored(decodes) * noise)
+    assert 200 < model.free_tokens(Work(decodes=20, context=30_000)) < 300
+
+
 def test_output_lengths_are_learned_and_a_preemption_raises_the_estimate():
     lengths = OutputLengths()
     for length in range(1, 201):
