@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.distributed import get_pp_group
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from ascend_serving.engine import seams
@@ -48,5 +49,11 @@ class TorchCpuWorker(CPUWorker):
                     _pack_weights(layer)
 
     def determine_available_memory(self) -> int:
-        # The base first runs a full-size batch to warm up a compiler that we do not use.
+        # The base first runs a full-size batch to warm up a compiler that we do not use. A later
+        # pipeline stage gets its input buffers from that run.
+        if not get_pp_group().is_first_rank:
+            runner = self.model_runner
+            runner.intermediate_tensors = self.get_model().make_empty_intermediate_tensors(
+                runner.max_num_tokens, self.model_config.dtype, self.device
+            )
         return self.cache_config.kv_cache_memory_bytes
