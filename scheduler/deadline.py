@@ -59,7 +59,8 @@ class MostDeadlines(ByArrival):
         if self._late:
             start += max(0.0, self._owed) / outlook.prefill_share
         kept, deferred = self._keep_most(durations, start)
-        on_time = self._short_first(kept, durations, start)
+        # An urgent class is served at once as a rule, so overtaking would only lengthen its tail.
+        on_time = kept if outlook.urgent else self._short_first(kept, durations, start)
         beyond = islice(self._queue, len(durations) + len(resumed), None)
         if self._late and self._owed > outlook.step_time:
             return chain(resumed, islice(self._late, 1), on_time, deferred, beyond, self._late)

@@ -20,6 +20,7 @@ class Outlook:
     prefill_time: Callable[[int, int], float]
     prefill_share: float  # of the device's time
     step_time: float
+    urgent: bool = False  # a less urgent class waits behind this one
 
 
 class Order(ABC):

@@ -1,6 +1,7 @@
 """The most urgent class first, with a way up for whoever starves."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from .job import Job
 from .order import Order, Outlook
@@ -44,8 +45,9 @@ class ByPriority(Order):
 
     def candidates(self, outlook: Outlook) -> Iterator[Job]:
         self._promote(outlook)
-        for urgency in self._urgencies:
-            yield from self._classes[urgency].candidates(outlook)
+        for place, urgency in enumerate(self._urgencies, 1):
+            urgent = place < len(self._classes)
+            yield from self._classes[urgency].candidates(replace(outlook, urgent=urgent))
 
     def _promote(self, outlook: Outlook) -> None:
         if len(self._classes) < 2:
