@@ -145,6 +145,13 @@ def test_nonsense_in_xargs_is_a_400_and_the_engine_lives(client, xargs, stream):
     assert chat(client, max_tokens=1).choices
 
 
+def test_a_null_max_tokens_is_the_default(client):
+    reply = client.completions.create(
+        model=REAL_MODEL, prompt="a", max_tokens=None, extra_body={"ignore_eos": True}
+    )
+    assert reply.usage.completion_tokens == 16
+
+
 def test_overload_gets_true_statuses(client, url):
     def fails(stream):
         with pytest.raises(openai.APIStatusError) as caught:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from http import HTTPStatus
+from typing import Any
 
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse
@@ -11,6 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 from vllm import envs
+from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from ascend_serving.engine import caller, seams
@@ -27,6 +29,14 @@ _SCRAPE_WAIT = 1.0
 
 seams.wrap(AsyncLLM, "generate")(refusals.watch_results)
 seams.wrap(AsyncLLM, "encode")(refusals.watch_results)
+
+
+@seams.wrap(OpenAIServingCompletion, "create_completion")
+def _null_is_the_default(original: Any, serving: Any, request: Any, *args: Any, **more: Any) -> Any:
+    """Given `max_tokens: null`, vLLM writes a whole context and then answers 500."""
+    if request.max_tokens is None:
+        request.max_tokens = type(request).model_fields["max_tokens"].default
+    return original(serving, request, *args, **more)
 
 
 class Middleware:
