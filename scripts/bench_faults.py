@@ -218,6 +218,7 @@ def check_router(first: Service) -> None:
 
     def line(port: int) -> list[str]:
         words = ["--host", "127.0.0.1", "--port", port, "--policy", "consistent_hash"]
+        words += ["--cb-failure-threshold", 3]
         words += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
         return tool("vllm-router", "vllm-router", *words, "--worker-urls", first.url, second.url)
 
