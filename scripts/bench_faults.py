@@ -38,7 +38,7 @@ KEYS = {
     "overload": {"max_queued_requests": 96, "max_wait_ms": 30_000},
     "tenants": {"a": {"weight": 3, "max_running": 12, "max_queued": 64}, "b": {}},
 }
-LINE = ["--max-model-len", "4096", "--max-num-seqs", "32", "--kv-cache-memory-bytes", "128M"]
+LINE = ["--max-model-len", "4096", "--max-num-seqs", "32", "--kv-cache-memory-bytes", "200M"]
 LINE += ["--additional-config", json.dumps({"ascend_scheduler_config": KEYS})]
 MEMORY_SLACK = 1.03
 failures = []
