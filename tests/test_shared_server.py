@@ -150,8 +150,13 @@ class TestWithKeys:
 
     @pytest.mark.parametrize(
         ("body", "status"),
-        [(b" " * (65 << 20), 413), (b"[" * 100_000, 400), (b'{"prompt": "\xff"}', 400)],
-        ids=["large", "deep", "not text"],
+        [
+            (b" " * (65 << 20), 413),
+            (b"[" * 100_000, 400),
+            (b'{"prompt": "\xff"}', 400),
+            (b"[null]", 400),
+        ],
+        ids=["large", "deep", "not text", "not an object"],
     )
     def test_bodies_past_the_limits(self, url, body, status):
         headers = {"x-api-key": KEYS["gold"], "content-type": "application/json"}

@@ -42,9 +42,8 @@ class Access:
         return [*others, (b"authorization", f"Bearer {self._operator_keys[0]}".encode())]
 
 
-def with_body(caller: Caller, body: Any) -> Caller:
+def with_body(caller: Caller, fields: dict[str, Any]) -> Caller:
     """vLLM does not pass OpenAI's `user` and `prompt_cache_key` on to the engine."""
-    fields = body if isinstance(body, dict) else {}
     tenant = caller.tenant or _name(fields.get("user"))
     return Caller(tenant, caller.by_key, _name(fields.get("prompt_cache_key")))
 

@@ -17,8 +17,8 @@ class BadBody(Exception):
         self.status = status
 
 
-async def read_body(scope: Scope, receive: Receive) -> tuple[Any, Receive]:
-    """The body's JSON, if it is that, and a `receive` that yields the body again."""
+async def read_body(scope: Scope, receive: Receive) -> tuple[dict[str, Any], Receive]:
+    """The body's fields, if it is JSON, and a `receive` that yields the body again."""
     request = Request(scope, receive)
     too_large = BadBody(
         HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"The body is over {MAX_BYTES >> 20} MiB. Send less."
@@ -36,9 +36,12 @@ async def read_body(scope: Scope, receive: Receive) -> tuple[Any, Receive]:
         return unread.pop() if unread else await receive()
 
     if not data or "json" not in request.headers.get("content-type", "json").lower():
-        return None, again
+        return {}, again
     try:
-        return from_json(data.removeprefix(b"\xef\xbb\xbf")), again
+        fields = from_json(data.removeprefix(b"\xef\xbb\xbf"))
     except ValueError as error:
         fault = f"is nested over {MAX_DEPTH} deep" if "recursion" in str(error) else "is not JSON"
         raise BadBody(HTTPStatus.BAD_REQUEST, f"The body {fault}: {error}.") from None
+    if not isinstance(fields, dict):  # vLLM's validators would answer 500
+        raise BadBody(HTTPStatus.BAD_REQUEST, "The body must be one JSON object, in braces.")
+    return fields, again
