@@ -136,7 +136,7 @@ def main() -> None:
     add("--skip", type=int, default=0)
     add("--prompt-scale", type=float, default=0.2)
     add("--output-scale", type=float, default=0.1)
-    add("--rate", type=float, default=2.2, help="set it so that vLLM's best meets 50-75%%")
+    add("--rate", type=float, default=1.3, help="set it so that vLLM's best meets 50-75%%")
     add("--ttft-ms", type=float, default=3000)
     add("--tpot-ms", type=float, default=150)
     add("--runs", type=int, default=3)
