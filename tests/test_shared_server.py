@@ -48,7 +48,8 @@ def waiting(url):
 
 class TestWithKeys:
     @pytest.fixture(scope="class")
-    def url(self, tmp_path_factory):
+    @classmethod
+    def url(cls, tmp_path_factory):
         folder = tmp_path_factory.mktemp("keys")
         (folder / "keys").write_text("".join(f"{name}: {key}\n" for name, key in KEYS.items()))
         (folder / "rules.txt").write_text(RULES + "\n")

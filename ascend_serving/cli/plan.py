@@ -13,7 +13,7 @@ from ascend_serving.config.schema import SCHEDULER
 from ascend_serving.errors import UserError
 
 if TYPE_CHECKING:
-    from ascend_serving.bench.profile import Profile
+    from ascend_serving.bench.replica import Replica
     from ascend_serving.bench.trace import Trace
 
 _DEFAULT_REQUESTS = 1000
@@ -56,7 +56,15 @@ def run(argv: list[str]) -> int:
         raise UserError("The traffic has no finite rate. Give --rate in requests a second.")
     prepare_for_reading()
 
-    plans = [_plan(trace, profile, flags, options) for profile in profiles]
+    from ascend_serving.bench.replica import make_replica
+
+    line = parse_line(["stand-in", *flags])
+    line.additional_config = _with_target(line, options)
+    replicas = [make_replica(line, profile) for profile in profiles]
+    workload.show_warnings(*replicas)
+    kept = _without(flags, "--additional-config", "--max-num-seqs")
+    kept += ["--additional-config", json.dumps(line.additional_config)]
+    plans = [_plan(trace, replica, kept, options) for replica in replicas]
     if options.json:
         print(json.dumps({"version": 1, "rate": options.rate, "plans": plans}, indent=2))
     else:
@@ -65,18 +73,14 @@ def run(argv: list[str]) -> int:
 
 
 def _plan(
-    trace: "Trace", profile: "Profile", flags: list[str], options: argparse.Namespace
+    trace: "Trace", replica: "Replica", flags: list[str], options: argparse.Namespace
 ) -> dict[str, Any]:
     from rich.console import Console
 
     from ascend_serving.bench.capacity import long_run
-    from ascend_serving.bench.replica import make_replica
     from ascend_serving.bench.sizing import size_replica
 
-    line = parse_line(["stand-in", *flags])
-    line.additional_config = _with_target(line, options)
-    replica = make_replica(line, profile)
-    workload.show_warnings(replica)
+    profile = replica.profile
     target = workload.target_of(options, replica.switches)
     plan = {"profile": profile.name, "source": f"simulated; step costs: {profile.source}"}
     with Console(stderr=True).status("Searching"):
@@ -87,9 +91,7 @@ def _plan(
         alone = None
         if replicas > 1:
             alone = long_run(trace.at_rate(options.rate), replica, target, options.seed)
-    kept = _without(flags, "--additional-config", "--max-num-seqs")
-    config = json.dumps(line.additional_config)
-    launch = ["ascend-serving", "serve", options.model, *kept, "--max-num-seqs", str(sizing.seats)]
+    launch = ["ascend-serving", "serve", options.model, "--max-num-seqs", str(sizing.seats), *flags]
     return plan | {
         "rate_per_replica": sizing.rate,
         "attainment": sizing.attainment,
@@ -99,7 +101,7 @@ def _plan(
         "one_replica_must_shed": min(1.0, alone.excess) if alone else 0.0,
         "max_num_seqs": sizing.seats,
         "max_num_seqs_rule_of_thumb": sizing.rule_of_thumb_seats,
-        "launch_line": shlex.join([*launch, "--additional-config", config]),
+        "launch_line": shlex.join(launch),
     }
 
 

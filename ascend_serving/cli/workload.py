@@ -157,6 +157,6 @@ def show_reports(
             Console().print(*as_tables(report))
 
 
-def show_warnings(replica: "Replica") -> None:
-    for warning in replica.warnings:
+def show_warnings(*replicas: "Replica") -> None:
+    for warning in dict.fromkeys(each for replica in replicas for each in replica.warnings):
         print("Warning:", warning, file=sys.stderr)
