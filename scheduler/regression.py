@@ -18,14 +18,15 @@ class Regression:
     def predict(self, features: Sequence[float]) -> float:
         return sum(map(mul, self.weights, features))
 
-    def add(self, features: Sequence[float], value: float) -> None:
+    def add(self, features: Sequence[float], value: float, weight: float = 1.0) -> None:
+        """`weight` multiplies the sample's relative error."""
         keep = self._keep
-        row = [feature / value for feature in features]
+        row = [weight * feature / value for feature in features]
         self._gram = [
             [keep * old + a * b for old, b in zip(line, row, strict=True)]
             for line, a in zip(self._gram, row, strict=True)
         ]
-        self._moments = [keep * old + a for old, a in zip(self._moments, row, strict=True)]
+        self._moments = [keep * old + weight * a for old, a in zip(self._moments, row, strict=True)]
 
     def rescale(self, factor: float) -> None:
         """As if every value so far had been `factor` times as large."""

@@ -14,6 +14,7 @@ from ascend_serving.cli.main import COMMANDS, main
 from ascend_serving.cli.status import MEANINGS
 from ascend_serving.ops.device import Device
 from ascend_serving.scheduler.admission import Reason
+from ascend_serving.scheduler.cost import Work
 from tests.test_policy_parts import steps
 
 TARGET = ["--ttft-ms", "2000", "--tpot-ms", "50"]
@@ -92,6 +93,31 @@ def test_a_fit_recovers_each_shipped_profile(name):
     timed = [(work, true.seconds(work) * noise) for work, noise in steps(300)]
     fitted = fit_profile(timed, name="", source="", kv_tokens=1024, block_size=16)
     assert max(abs(fitted.seconds(work) / true.seconds(work) - 1) for work, _ in timed) < 0.12
+
+
+def test_a_pause_does_not_slow_the_fitted_device():
+    true = read_profile("8b-910b")
+    timed = [(work, true.seconds(work) * noise) for work, noise in steps(300)]
+    paused = [(timed[0][0], 60.0), *timed]
+    fitted = fit_profile(paused, name="", source="", kv_tokens=1024, block_size=16)
+    total = sum(fitted.seconds(work) for work, _ in timed)
+    assert total == pytest.approx(sum(seconds for _, seconds in timed), rel=0.01)
+    assert fitted.noise < 0.05
+
+
+def test_a_fit_gets_the_busy_steps_right_where_no_profile_is_exact():
+    # On the CPU, each further decode costs less than the one before.
+    timed = [
+        (Work(decodes=count), 0.04 + 0.03 * count**0.5)
+        for count in range(1, 17)
+        for _ in range(64 // count)
+    ]
+    fitted = fit_profile(
+        [*timed, (Work(prefill=100), 0.3)], name="", source="", kv_tokens=1024, block_size=16
+    )
+    waited = sum(work.decodes * seconds for work, seconds in timed)
+    predicted = sum(work.decodes * fitted.seconds(work) for work, _ in timed)
+    assert predicted == pytest.approx(waited, rel=0.005)
 
 
 def test_status_explains_every_reason():

@@ -16,6 +16,8 @@ from ascend_serving.scheduler.regression import Regression
 FORMAT_VERSION = 1
 _MAX_BYTES = 1 << 16
 _MIN_STEPS = 50
+# A step this many times too long held a compilation or a pause, which traffic will not repeat.
+_PAUSE_FACTOR = 3
 Cost = Annotated[float, Field(ge=0, le=1e9)]
 
 
@@ -77,24 +79,26 @@ def fit_profile(steps: Sequence[tuple[Work, float]], **facts: Any) -> Profile:
             f"The server has timed {len(steps)} steps, and a fit needs {_MIN_STEPS} with some "
             "prefill. Send it traffic first, with `ascend-serving replay`."
         )
-    fits = [_fit(steps, tile, knee, facts) for tile in (1, TILE) for knee in (0, 8, 32, 128, 256)]
-    return min(fits, key=lambda profile: profile.noise)
+    # Relative error finds the shape of the cost, whatever pauses there were.
+    shapes = [(tile, knee) for tile in (1, TILE) for knee in (0, 8, 32, 128, 256)]
+    rough = {shape: _fit(steps, *shape, facts, relative=True) for shape in shapes}
+    shape = min(shapes, key=lambda shape: rough[shape].noise)
+    steady = [step for step in steps if step[1] < _PAUSE_FACTOR * rough[shape].seconds(step[0])]
+    # A queue adds up seconds, and near saturation a few percent off on busy steps is amplified.
+    return _fit(steady, *shape, facts, relative=False)
 
 
-def _fit(steps: Sequence[tuple[Work, float]], tile: int, knee: int, facts: Any) -> Profile:
+def _fit(
+    steps: Sequence[tuple[Work, float]], tile: int, knee: int, facts: Any, relative: bool
+) -> Profile:
     """Steps under `knee` tokens cost the floor."""
     regression = Regression(features=6, memory=1 << 40)
     for work, seconds in steps:
         padded = max(knee, -(-work.tokens // tile) * tile)
-        regression.add(
-            (1, padded, work.decodes, work.context, work.pairs, bool(work.prefill)), seconds
-        )
+        features = (1, padded, work.decodes, work.context, work.pairs, bool(work.prefill))
+        regression.add(features, seconds, weight=1 if relative else seconds)
     regression.fit()
-    # Least relative squares runs low under noise, and a simulation needs the true total.
-    total = sum(seconds for _, seconds in steps)
-    unscaled = _profile(regression.weights, tile, knee, facts)
-    scale = total / sum(unscaled.seconds(work) for work, _ in steps)
-    profile = _profile([weight * scale for weight in regression.weights], tile, knee, facts)
+    profile = _profile(regression.weights, tile, knee, facts)
     noise = np.std([np.log(seconds / profile.seconds(work)) for work, seconds in steps])
     return profile.model_copy(update={"noise": round(min(1.0, float(noise)), 4)})
 
