@@ -47,6 +47,15 @@ def test_a_refusal_exits_2_with_no_traceback(way, qwen):
     assert "Traceback" not in done.stdout + done.stderr
 
 
+def test_too_small_a_cache_names_the_flags_with_no_traceback():
+    flags = "--host 127.0.0.1 --port 0 --kv-cache-memory-bytes 20M"
+    done = run(*WAYS["serve"], REAL_MODEL, *line("@demo", 512), *flags.split())
+    log = done.stdout + done.stderr
+    assert done.returncode == 1
+    assert "maximum model length is" in log and "raise --kv-cache-memory-bytes" in log
+    assert "Traceback" not in log
+
+
 def test_check_prints_only_json(qwen):
     done = run(*WAYS["check"], qwen, "--device", "npu", "--json", *line("@demo", 4000))
     assert (done.returncode, json.loads(done.stdout)["max_num_batched_tokens"]) == (0, 4096)

@@ -16,7 +16,7 @@ from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.launch import resolve
 from ascend_serving.config.schema import SchedulerKeys, is_ours
 from ascend_serving.config.source import read_additional_config
-from ascend_serving.engine import caller, seams, worker
+from ascend_serving.engine import cache_size, caller, seams, worker
 from ascend_serving.engine.arguments import apply_launch, cause_of, read_line
 from ascend_serving.engine.carrier import attach
 from ascend_serving.engine.coverage import switched_off
@@ -39,6 +39,7 @@ def install() -> None:
     seams.wrap(InputProcessor, "process_inputs")(caller.process_inputs)
     seams.on_request_params(caller.validate_params)
     worker.install()
+    cache_size.install()
 
 
 def _add_cli_args(original: Any, parser: Any) -> Any:

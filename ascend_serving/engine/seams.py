@@ -50,8 +50,8 @@ def _refuse(missing: list[str]) -> None:
         )
 
 
-def wrap(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replace a method with the decorated function, which gets the original first."""
+def wrap(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replace a method or function with the decorated one, which gets the original first."""
 
     def install(wrapper: Callable[..., Any]) -> None:
         declared = vars(owner)[name]
