@@ -8,21 +8,22 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from .admission import Admission, Cache, Reason
-from .cost import CostModel, Work
-from .fill import Fill
+from .admission.memory import MemoryForecast
+from .admission.overload import Backlog, Refusal, Shed
+from .admission.reason import Reason
+from .admission.seats import Admission, Cache
+from .cost.model import CostModel, Work
+from .cost.timeline import Timeline
 from .job import Job
 from .ledger import Ledger
-from .lineup import make_order
-from .memory import MemoryForecast
-from .order import Outlook
-from .overload import Backlog, Refusal, Shed
-from .pace import Pace
-from .quota import Quotas
+from .order.base import Outlook
+from .order.factory import make_order
+from .order.quota import Quotas
 from .settings import Engine, Settings
-from .slack import TPOT_AIM, next_token_due
-from .step import Chunks, WholePrompts
-from .timeline import Timeline
+from .step.chunks import Chunks, WholePrompts
+from .step.fill import Fill
+from .step.pace import Pace
+from .step.slack import TPOT_AIM, next_token_due
 
 # Margins, in mean errors of the cost model. The bank forgives a long step; a cap on gaps does not.
 _BANK_MARGIN = 1.5

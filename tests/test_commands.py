@@ -13,8 +13,8 @@ from ascend_serving.cli.check import check_line
 from ascend_serving.cli.main import COMMANDS, main
 from ascend_serving.cli.status import MEANINGS
 from ascend_serving.ops.device import Device
-from ascend_serving.scheduler.admission import Reason
-from ascend_serving.scheduler.cost import Work
+from ascend_serving.scheduler.admission.reason import Reason
+from ascend_serving.scheduler.cost.model import Work
 from tests.test_policy_parts import steps
 
 TARGET = ["--ttft-ms", "2000", "--tpot-ms", "50"]

@@ -19,7 +19,7 @@ from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadWorkerMetadata
 from ascend_serving.bench.profile import read_profile
 from ascend_serving.bench.replica import Replica
 from ascend_serving.engine.translate import refusal_in
-from ascend_serving.scheduler.overload import Refusal
+from ascend_serving.scheduler.admission.overload import Refusal
 from tests.harness import SLO, Watched, answer, ours, trace
 from tests.launch_lines import CHUNKING, S
 from tests.models import write_config

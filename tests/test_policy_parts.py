@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ascend_serving.scheduler.cost import CostModel, Work
-from ascend_serving.scheduler.deadline import MostDeadlines
+from ascend_serving.scheduler.admission.memory import OutputLengths
+from ascend_serving.scheduler.cost.model import CostModel, Work
 from ascend_serving.scheduler.job import Job, Target
-from ascend_serving.scheduler.memory import OutputLengths
-from ascend_serving.scheduler.order import Outlook
-from ascend_serving.scheduler.slack import TPOT_AIM, next_token_due
+from ascend_serving.scheduler.order.base import Outlook
+from ascend_serving.scheduler.order.deadline import MostDeadlines
+from ascend_serving.scheduler.step.slack import TPOT_AIM, next_token_due
 
 
 def device(work, tile=128):

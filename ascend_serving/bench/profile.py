@@ -10,8 +10,8 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ascend_serving.errors import UserError
-from ascend_serving.scheduler.cost import TILE, Work
-from ascend_serving.scheduler.regression import Regression
+from ascend_serving.scheduler.cost.model import TILE, Work
+from ascend_serving.scheduler.cost.regression import Regression
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 1 << 16

@@ -22,7 +22,7 @@ from vllm.v1.request import Request
 from ascend_serving.bench.replica import Replica
 from ascend_serving.bench.run import Outcome, Record, Run, hit_rate
 from ascend_serving.bench.trace import Trace
-from ascend_serving.scheduler.cost import Work
+from ascend_serving.scheduler.cost.model import Work
 
 _TOKEN, _STOP = 1, 2
 _KV_SAMPLE_EVERY = 0.1

@@ -9,7 +9,7 @@ from ascend_serving.bench.capacity import LongRun, highest_rate, long_run
 from ascend_serving.bench.replica import Replica
 from ascend_serving.bench.run import Run
 from ascend_serving.bench.trace import Trace
-from ascend_serving.scheduler.cost import Work
+from ascend_serving.scheduler.cost.model import Work
 from ascend_serving.scheduler.job import Target
 
 _SEAT_STEP = 8

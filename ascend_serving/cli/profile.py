@@ -25,7 +25,7 @@ def run(argv: list[str]) -> int:
 
     from ascend_serving.bench.profile import fit_profile
     from ascend_serving.bench.replay import Server
-    from ascend_serving.scheduler.cost import Work
+    from ascend_serving.scheduler.cost.model import Work
 
     status = asyncio.run(
         Server(options.url, api_key=options.api_key).fetch("/v1/ascend_serving/steps")

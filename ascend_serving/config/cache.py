@@ -9,7 +9,7 @@ from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.line import Line
 from ascend_serving.config.schema import SCHEDULER, Pin, SchedulerKeys, read_pin
 from ascend_serving.config.source import read_bytes, read_data
-from ascend_serving.scheduler.eviction import CacheSettings, Eviction
+from ascend_serving.scheduler.cache.eviction import CacheSettings, Eviction
 from ascend_serving.scheduler.job import EVERYONE_ELSE
 from ascend_serving.scheduler.settings import Tenant
 

@@ -14,7 +14,7 @@ from ascend_serving.config.schema import (
 )
 from ascend_serving.config.toggle import Toggle
 from ascend_serving.ops.device import Device
-from ascend_serving.scheduler.eviction import Eviction
+from ascend_serving.scheduler.cache.eviction import Eviction
 from ascend_serving.scheduler.settings import OrderName, PolicyName
 
 _OVERLAPS = "vLLM overlaps scheduling with the device instead"

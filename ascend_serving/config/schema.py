@@ -15,7 +15,7 @@ from pydantic import (
 
 from ascend_serving.config.errors import LaunchError, nearest
 from ascend_serving.config.source import FORMAT_VERSION, VERSION_KEY
-from ascend_serving.scheduler.eviction import Eviction
+from ascend_serving.scheduler.cache.eviction import Eviction
 from ascend_serving.scheduler.settings import OrderName, PolicyName
 
 SCHEDULER = "ascend_scheduler_config"

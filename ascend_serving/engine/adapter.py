@@ -15,17 +15,19 @@ from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.request import Request, RequestStatus
 
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.engine import seams, status
+from ascend_serving.engine import status
 from ascend_serving.engine.cache import make_cache
 from ascend_serving.engine.carrier import launch_of
+from ascend_serving.engine.limits import describe_engine
 from ascend_serving.engine.pins import Pins
 from ascend_serving.engine.pool import Pool
-from ascend_serving.engine.translate import describe_engine, keys_of, make_job, refusal_output
-from ascend_serving.scheduler.admission import cheapest_to_lose
+from ascend_serving.engine.steering import steerable_scheduler
+from ascend_serving.engine.translate import keys_of, make_job, refusal_output
+from ascend_serving.scheduler.admission.seats import cheapest_to_lose
 from ascend_serving.scheduler.job import Job
 from ascend_serving.scheduler.policy import Plan, Policy
 
-Steerable: Any = seams.steerable_scheduler()
+Steerable: Any = steerable_scheduler()
 status.install()
 _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 

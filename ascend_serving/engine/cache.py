@@ -9,9 +9,9 @@ from vllm.v1.request import Request, RequestStatus
 
 from ascend_serving.config.cache import CachePlan
 from ascend_serving.engine.free_queue import FreeQueue
-from ascend_serving.scheduler.eviction import Eviction, Lane
+from ascend_serving.scheduler.cache.eviction import Eviction, Lane
+from ascend_serving.scheduler.cache.reuse import SHARED, Lineage, ReuseModel
 from ascend_serving.scheduler.job import Job
-from ascend_serving.scheduler.reuse import SHARED, Lineage, ReuseModel
 from ascend_serving.scheduler.settings import Settings
 
 # The grain at which prompts are compared: to learn of reuse, and to wait for a shared prefix.

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
-from ascend_serving.scheduler.eviction import CacheSettings, FreeBlocks, Lane
+from ascend_serving.scheduler.cache.eviction import CacheSettings, FreeBlocks, Lane
+from ascend_serving.scheduler.cache.reuse import TURN, ReuseModel
 from ascend_serving.scheduler.job import EVERYONE_ELSE
-from ascend_serving.scheduler.reuse import TURN, ReuseModel
 
 _UNLABELLED = Lane(EVERYONE_ELSE, TURN, retained=False)
 

@@ -10,8 +10,8 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
 from ascend_serving.engine import seams
-from ascend_serving.scheduler.admission import Reason
-from ascend_serving.scheduler.overload import Refusal
+from ascend_serving.scheduler.admission.overload import Refusal
+from ascend_serving.scheduler.admission.reason import Reason
 
 PREFIX = "ascend_serving:"
 # Each series, with its key in an engine's status and its help text.

@@ -18,7 +18,7 @@ from vllm.entrypoints.serve.utils.error_response import create_error_response
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from ascend_serving.engine.translate import refusal_in
-from ascend_serving.scheduler.overload import Refusal
+from ascend_serving.scheduler.admission.overload import Refusal
 
 RETRY_AFTER_SECONDS = 5
 _REPLIES = {

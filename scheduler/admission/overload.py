@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 
-from .job import Job
-from .ranked import RankedQueue
-from .settings import PolicyName, Settings
+from ..job import Job
+from ..order.ranked import RankedQueue
+from ..settings import PolicyName, Settings
 
 
 class Refusal(str, Enum):

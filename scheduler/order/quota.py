@@ -4,8 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Callable
 
-from .job import Job
-from .order import Order, Outlook
+from ..job import Job
+from .base import Order, Outlook
 
 
 class Quotas:

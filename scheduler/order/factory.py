@@ -1,9 +1,9 @@
 """Put the order together: the policy picks the class, and `order` works within it."""
 
+from ..settings import OrderName, PolicyName, Settings
+from .base import ByArrival, LongestCachedFirst, Order, ShortestFirst
 from .deadline import MostDeadlines
-from .order import ByArrival, LongestCachedFirst, Order, ShortestFirst
 from .priority import ByPriority
-from .settings import OrderName, PolicyName, Settings
 from .shares import FairShares
 
 

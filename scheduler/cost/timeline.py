@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
-from .cost import CostModel, Work
+from .model import CostModel, Work
 
 _SAMPLES_KEPT = 2048
 

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Collection, Iterator
 
-from .admission import Admission, Cache, Reason
-from .job import Job
-from .order import Order, Outlook
-from .step import Chunks, WholePrompts
+from ..admission.reason import Reason
+from ..admission.seats import Admission, Cache
+from ..job import Job
+from ..order.base import Order, Outlook
+from .chunks import Chunks, WholePrompts
 
 # Passing over a job costs a cache lookup, so a step passes over only this many.
 _MAX_FOLLOWERS = 32

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from .job import Job
+from ..job import Job
 
 # Aim a little under the target: the client's clock also sees the server and the network.
 TPOT_AIM = 0.99

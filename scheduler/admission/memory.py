@@ -4,8 +4,8 @@ from bisect import bisect_right, insort
 from collections import deque
 from collections.abc import Iterable
 
-from .job import Job
-from .settings import Engine
+from ..job import Job
+from ..settings import Engine
 
 _HISTORY = 512
 _FIRST_GUESS = 256

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from .job import Job
-from .order import Order, Outlook
+from ..job import Job
+from .base import Order, Outlook
 from .ranked import RankedQueue
 
 # A job that has gone unserved for this long earns a part of the prefill time of those above it.

@@ -3,8 +3,8 @@
 import heapq
 from collections.abc import Callable, Iterator, Mapping
 
-from .job import Job
-from .order import Order, Outlook
+from ..job import Job
+from .base import Order, Outlook
 from .ranked import RankedQueue
 
 _IDLE_TENANTS_KEPT = 4096

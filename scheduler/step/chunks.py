@@ -3,9 +3,9 @@
 import math
 from bisect import bisect_left
 
-from .admission import Reason
-from .cost import CostModel, Work
-from .job import Job
+from ..admission.reason import Reason
+from ..cost.model import CostModel, Work
+from ..job import Job
 
 # A smaller piece of a prompt is not worth leaving the decode graph and reading its context.
 _MIN_CHUNK = 16

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from .job import Job
+from ..job import Job
 from .ranked import RankedQueue
 
 # Size is traded against waiting at this rate, so a job can be overtaken only for a bounded time.

@@ -1,25 +1,12 @@
 """Whether a waiting request may start in this step, and if not, the one reason why."""
 
 from collections.abc import Collection
-from enum import Enum
 from typing import Protocol
 
-from .job import Job
+from ..job import Job
+from ..settings import Engine, PolicyName, Settings
 from .memory import MemoryForecast
-from .settings import Engine, PolicyName, Settings
-
-
-class Reason(str, Enum):
-    SEATS = "seats"
-    LORA_SLOTS = "lora_slots"
-    KV_NOW = "kv_now"
-    KV_FUTURE = "kv_future"
-    PREFILL_REQUESTS = "prefill_requests"
-    STEP_TOKENS = "step_tokens"
-    STEP_TIME = "step_time"
-    LATE = "late"
-    TENANT_QUOTA = "tenant_quota"
-    SHARED_PREFIX = "shared_prefix"
+from .reason import Reason
 
 
 class Cache(Protocol):

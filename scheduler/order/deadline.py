@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from .job import Job
-from .order import SECONDS_PER_TOKEN, ByArrival, Outlook
+from ..job import Job
+from .base import SECONDS_PER_TOKEN, ByArrival, Outlook
 from .ranked import RankedQueue
 
 # Only this many of the earliest deadlines are weighed, which bounds the work of a step.

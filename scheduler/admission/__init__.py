@@ -1,0 +1,1 @@
+"""Whether a request may queue, and whether it may start."""

@@ -1,0 +1,16 @@
+"""Why a request waits."""
+
+from enum import Enum
+
+
+class Reason(str, Enum):
+    SEATS = "seats"
+    LORA_SLOTS = "lora_slots"
+    KV_NOW = "kv_now"
+    KV_FUTURE = "kv_future"
+    PREFILL_REQUESTS = "prefill_requests"
+    STEP_TOKENS = "step_tokens"
+    STEP_TIME = "step_time"
+    LATE = "late"
+    TENANT_QUOTA = "tenant_quota"
+    SHARED_PREFIX = "shared_prefix"

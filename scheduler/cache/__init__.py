@@ -1,0 +1,1 @@
+"""Which cached prefixes are worth keeping."""

@@ -1,0 +1,1 @@
+"""What a step costs on this device, learned from the steps that it has run."""
