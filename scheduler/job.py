@@ -10,6 +10,7 @@ class Target:
 
     ttft: float = math.inf
     tpot: float = math.inf  # the mean gap between a request's tokens
+    max_ttft: float = math.inf  # the longest wait for a request that has missed `ttft`
 
 
 NO_TARGET = Target()
@@ -30,6 +31,9 @@ class Job:
     lora: int | None = None
     tenant: str = EVERYONE_ELSE
     urgency: float = 0  # higher goes first
+    # The jobs of one API call, one for each prompt and sample, queue or are refused together.
+    call: str | None = None
+    call_size: int = 1
 
     admitted: bool = False  # it holds a seat and memory
     computed: int = 0  # before admission, the tokens last seen in the prefix cache

@@ -39,6 +39,7 @@ class Profile(BaseModel):
     kv_tokens: Annotated[int, Field(ge=1024, le=200_000_000)]
     block_size: Annotated[int, Field(ge=1, le=1024)]
     overlapped: bool = True
+    tensor_parallel_size: Annotated[int, Field(ge=1, le=1024)] = 1  # the cards that it stands for
 
     def seconds(self, work: Work) -> float:
         padded = -(-work.tokens // self.tile) * self.tile

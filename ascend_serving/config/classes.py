@@ -13,6 +13,7 @@ from ascend_serving.scheduler.job import NO_TARGET, Target
 from ascend_serving.scheduler.settings import PolicyName, Tenant
 
 WEIGHTS = "--priority-weights"
+MAX_TTFT_FACTOR = 10
 _PAIR = re.compile(r"\s*(.{1,256}?)\s*[:=\uff1a]\s*(\d+\.?\d*|\.\d+)\s*")
 
 
@@ -21,7 +22,10 @@ def policy_name(line: Line, keys: SchedulerKeys) -> PolicyName:
 
 
 def target_of(slo: Slo | None) -> Target:
-    return Target(slo.ttft_ms / 1000, slo.tpot_ms / 1000) if slo else NO_TARGET
+    if slo is None:
+        return NO_TARGET
+    longest = slo.max_ttft_ms or MAX_TTFT_FACTOR * slo.ttft_ms
+    return Target(slo.ttft_ms / 1000, slo.tpot_ms / 1000, longest / 1000)
 
 
 def max_gap_of(slo: Slo | None) -> float:

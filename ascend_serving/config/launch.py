@@ -60,7 +60,9 @@ def resolve(line: Line) -> Launch:
         prefix_caching = False
         warnings.append(
             "Prefix caching is turned off, since the documented rules exclude it with chunked "
-            'prefill. "constraints": "engine" keeps it on.'
+            "prefill. Every turn of a chat or an agent then computes its whole history again, "
+            "which can take several times the prefill. If your stack supports both, set "
+            '"constraints": "engine" in ascend_scheduler_config to keep it on.'
         )
 
     budget = line.budget or _derive_budget(line, toggle, documented)

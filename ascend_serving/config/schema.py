@@ -9,6 +9,7 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -59,6 +60,14 @@ class Slo(Section):
     ttft_ms: Positive
     tpot_ms: Positive
     itl_ms: Positive | None = None
+    max_ttft_ms: Positive | None = None
+
+    @field_validator("max_ttft_ms")
+    @classmethod
+    def _no_earlier(cls, value: float | None, info: ValidationInfo) -> float | None:
+        if value is not None and value < info.data.get("ttft_ms", 0):
+            raise ValueError("it should be at least ttft_ms")
+        return value
 
 
 class AdmissionKeys(Section):

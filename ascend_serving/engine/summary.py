@@ -29,6 +29,7 @@ def summarise(line: Line, launch: Launch) -> dict[str, Any]:
             "policy": policy.policy.value,
             "order": policy.order.value,
             "ttft_ms": _milliseconds(policy.target.ttft),
+            "max_ttft_ms": _milliseconds(policy.target.max_ttft),
             "tpot_ms": _milliseconds(policy.target.tpot),
             "itl_ms": _milliseconds(policy.max_gap),
         }

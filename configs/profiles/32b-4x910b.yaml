@@ -9,3 +9,4 @@ pair_ns: 8.0
 tile: 128
 kv_tokens: 600000
 block_size: 128
+tensor_parallel_size: 4

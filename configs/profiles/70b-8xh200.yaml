@@ -9,3 +9,4 @@ pair_ns: 0.64
 tile: 1
 kv_tokens: 2700000
 block_size: 16
+tensor_parallel_size: 8
