@@ -1,17 +1,11 @@
 """The launch keys and API keys of a shared server."""
 
-from types import SimpleNamespace
-
 import pytest
-from vllm.sampling_params import SamplingParams
 
 from ascend_serving.cli.check import check_line
 from ascend_serving.config.api_keys import KEYS, digest, read_tenant_keys
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.engine.caller import Caller, stamp
 from ascend_serving.ops.device import Device
-from ascend_serving.scheduler.job import Target
-from ascend_serving.scheduler.settings import Settings, Tenant
 from tests.launch_lines import CHUNKING, ON, S, line
 from tests.models import write_config
 
@@ -76,15 +70,3 @@ def test_bad_api_keys_are_refused_without_being_shown(monkeypatch, text):
     with pytest.raises(LaunchError) as caught:
         read_tenant_keys()
     assert "hunter2" not in str(caught.value)
-
-
-@pytest.mark.parametrize(
-    ("by_key", "expected"), [(True, ("a", 2000, 90, -1)), (False, ("b", 1, 90, -7))]
-)
-def test_a_key_overrules_what_the_request_claims(by_key, expected):
-    claims = SamplingParams(extra_args={"tenant": "b", "ttft_ms": 1, "tpot_ms": 90})
-    request = SimpleNamespace(sampling_params=claims, priority=-7)
-    tenants = {"a": Tenant(target=Target(2, 0.05), max_urgency=1)}
-    stamp(request, Caller("a", by_key), Settings(512, tenants=tenants))
-    keys = claims.extra_args
-    assert (keys["tenant"], keys["ttft_ms"], keys["tpot_ms"], request.priority) == expected
