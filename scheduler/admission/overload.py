@@ -1,5 +1,6 @@
 """Bound the queue: which requests are turned away."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
@@ -8,12 +9,16 @@ from ..job import Job
 from ..order.ranked import RankedQueue
 from ..settings import PolicyName, Settings
 
+# The jobs of one call arrive together, so only the latest calls need to be remembered.
+_CALLS_KEPT = 4096
+
 
 class Refusal(str, Enum):
     QUEUE_FULL = "queue_full"
     TENANT_QUEUE_FULL = "tenant_queue_full"
     WAITED_TOO_LONG = "waited_too_long"
     NEVER_FITS = "never_fits"
+    TOO_MANY_CHOICES = "too_many_choices"
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,16 +37,35 @@ class Backlog:
         self._sizes: dict[Job, int] = {}
         self._by_tenant: dict[str, dict[Job, None]] = {}
         self._least_urgent: RankedQueue[Job] = RankedQueue()
+        self._verdicts: OrderedDict[str, Refusal | None] = OrderedDict()
 
     def shed_for(self, job: Job) -> list[Shed]:
-        """Who must go for the queue to keep its limits: nobody, lesser jobs, or the new one."""
-        if self._queued(job.tenant) >= self._settings.tenant(job.tenant).max_queued:
+        """Who must go for the queue to keep its limits: nobody, lesser jobs, or the new one.
+
+        The first job of a call is judged for all of them, and the others share its fate.
+        """
+        if job.call in self._verdicts:
+            refusal = self._verdicts[job.call]
+            return [Shed(job, refusal)] if refusal else []
+        shed = self._make_room(job)
+        if job.call is not None and job.call_size > 1:
+            self._verdicts[job.call] = shed[0].refusal if shed and shed[0].job is job else None
+            if len(self._verdicts) > _CALLS_KEPT:
+                self._verdicts.popitem(last=False)
+        return shed
+
+    def _make_room(self, job: Job) -> list[Shed]:
+        size, max_queued = job.call_size, self._settings.tenant(job.tenant).max_queued
+        if size > min(max_queued, self._limits.requests):
+            return [Shed(job, Refusal.TOO_MANY_CHOICES)]
+        if self._queued(job.tenant) + size > max_queued:
             return [Shed(job, Refusal.TENANT_QUEUE_FULL)]
         shed: list[Shed] = []
         requests, tokens, lesser = len(self._sizes), self.tokens, self._lesser(job)
         # An empty queue takes any prompt, or one over the token limit could never be served.
         while requests and (
-            requests >= self._limits.requests or tokens + job.prefill > self._limits.tokens
+            requests + size > self._limits.requests
+            or tokens + size * job.prefill > self._limits.tokens
         ):
             if (other := next(lesser, None)) is None:
                 return [Shed(job, Refusal.QUEUE_FULL)]
@@ -54,7 +78,7 @@ class Backlog:
         if self._settings.policy is PolicyName.WFQ:
             longest = max(self._by_tenant, key=self._length)
             for taken, other in enumerate(reversed(self._by_tenant[longest])):
-                if self._length(longest, -taken) <= self._length(job.tenant, 1):
+                if self._length(longest, -taken) <= self._length(job.tenant, job.call_size):
                     return
                 yield other
             return
