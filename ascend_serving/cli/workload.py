@@ -70,6 +70,11 @@ def add_trace_options(parser: argparse.ArgumentParser) -> None:
     add("--skip", type=whole, default=0, metavar="N", help="leave out the first N requests")
     add("--prompt-scale", type=_scale, default=1, metavar="X", help="multiply prompt lengths")
     add("--output-scale", type=_scale, default=1, metavar="X", help="multiply output lengths")
+    add(
+        "--time-unit",
+        choices=("s", "ms", "us", "ns"),
+        help="of numeric timestamps (default: that of Unix times, else s in CSV and ms in JSONL)",
+    )
     add("--spread", action="store_true", help="space out requests that share a timestamp")
     add("--tenant-mix", type=_tenant_mix, metavar="a:3,b:1", help="draw tenants by these weights")
     add("--priority-mix", type=_priority_mix, metavar="0:4,9:1", help="draw priorities likewise")
@@ -114,7 +119,7 @@ def load_trace(name: str, options: argparse.Namespace) -> "Trace":
         for written in (getattr(options, "output", None), getattr(options, "html", None)):
             if written and written.resolve() == Path(name).resolve():
                 raise UserError(f"The report would overwrite the trace {name}. Name another file.")
-        trace = read_trace(Path(name))
+        trace = read_trace(Path(name), options.time_unit, lambda doubt: warn(f"{name}: {doubt}"))
     trace = trace.window(options.skip, options.requests)
     trace = trace.spread() if options.spread else trace
     for label in ("tenant", "priority"):
@@ -159,4 +164,8 @@ def show_reports(
 
 def show_warnings(*replicas: "Replica") -> None:
     for warning in dict.fromkeys(each for replica in replicas for each in replica.warnings):
-        print("Warning:", warning, file=sys.stderr)
+        warn(warning)
+
+
+def warn(warning: str) -> None:
+    print("Warning:", warning, file=sys.stderr)
