@@ -35,6 +35,14 @@ _OLD = " --preemption-mode=swap --swap-space=16 --num-scheduler-steps=1"
 _BOTH = CHUNKING | {"enable_chunked_prefill": True}
 _DECODE_NODE = '--kv-transfer-config {"kv_connector":"ExampleConnector","kv_role":"kv_consumer"}'
 
+# Each gives three draft tokens.
+SPECULATING = [
+    '--speculative-config {"method":"ngram","num_speculative_tokens":3}',
+    '--speculative-config {"method":"ngram"} --spec-tokens 3',
+    "--speculative-config.method ngram --speculative-config.num_speculative_tokens 3",
+    "--spec-method ngram --spec-tokens 3",
+]
+
 ACCEPTED = {
     "nothing of ours": Accepted(line(length=4096), "vllm", True),
     "both on": Accepted(
@@ -167,5 +175,7 @@ REFUSED = {
     "repeated key": (line(f'{{"{S}": {{}}, "{S}": {{}}}}'), [["twice"]]),
     "later format": (line({"ascend_serving_version": 2}), [["Upgrade"]]),
     "longer than the model": (line({S: ON}, 10**7), [["max_model_len"]]),
+    "repeated key inside": (line(f'{{"{S}": {{"enabled": true, "enabled": false}}}}'), [["twice"]]),
+    "no value": (["--additional-config.refresh"], [["no value"]]),
     "unknown flag": (["--no-such-flag"], [["--no-such-flag"]]),
 }

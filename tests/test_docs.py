@@ -11,6 +11,7 @@ import yaml
 
 from ascend_serving.cli.check import check_line
 from ascend_serving.cli.status import MEANINGS
+from ascend_serving.config.retired import IN_SCHEDULER
 from ascend_serving.config.schema import SchedulerKeys
 from ascend_serving.config.source import preset_names
 from ascend_serving.container.line import VARIABLES, serve_line
@@ -67,7 +68,7 @@ def test_the_key_reference_has_every_key_and_its_default():
         key: default.strip() for keys, default in rows for key in re.findall("`(.+?)`", keys)
     }
     defaults = dict(fields(SchedulerKeys))
-    assert set(documented) == set(defaults)
+    assert set(documented) - set(IN_SCHEDULER) == set(defaults)
     for key, default in defaults.items():
         if isinstance(default, str | int | float):
             assert documented[key] == f"`{getattr(default, 'value', default)}`", key

@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 
 import pytest
 from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
@@ -8,10 +7,10 @@ from ascend_serving.cli.check import check_line
 from ascend_serving.cli.flags import parse_line
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.source import preset_names, read_additional_config
-from ascend_serving.engine import seams
+from ascend_serving.engine import hooks, seams
 from ascend_serving.engine.carrier import launch_of
 from ascend_serving.ops.device import Device
-from tests.launch_lines import ACCEPTED, CHUNKING, ON, REFUSED, G, S, T, line
+from tests.launch_lines import ACCEPTED, CHUNKING, ON, REFUSED, SPECULATING, G, S, T, line
 from tests.models import write_config
 
 
@@ -72,16 +71,25 @@ def test_graph_mode_on_the_cpu_is_a_notice(qwen):
     assert any("eagerly" in warning for warning in result["warnings"])
 
 
-@pytest.mark.parametrize(("parallel", "most"), [(1, 1800 // 65), (4, 1760 // (65 * 3))])
-def test_capture_sizes_fit_the_npus_streams(tmp_path, parallel, most):
-    model = write_config(tmp_path, num_hidden_layers=64)
+@pytest.mark.parametrize(("device", "most"), [(Device.NPU, 100), (Device.CUDA, 200)])
+def test_capture_sizes_are_the_platforms_and_those_asked_for(tmp_path, device, most):
+    model = write_config(tmp_path, num_hidden_layers=94)
     flags = line(
-        {G: ON | {"graph_batch_sizes": [20]}}, 4096, flags=f"--max-num-seqs 300 -tp {parallel}"
+        {G: ON | {"graph_batch_sizes": [20]}}, 4096, flags="--max-num-seqs 100 -tp 4 -dp 2"
     )
-    sizes = check(model, flags)["graph_capture_sizes"]
-    assert len(sizes) == most
-    assert {1, 20, 300} <= set(sizes)
-    assert len(check(model, flags, Device.CUDA)["graph_capture_sizes"]) > most
+    sizes = check(model, flags, device)["graph_capture_sizes"]
+    assert sizes == sorted({1, 2, 4, 20, 100, *range(8, most + 1, 8)})
+
+
+@pytest.mark.parametrize("flags", SPECULATING)
+def test_a_full_batch_is_captured_with_its_drafts(qwen, flags):
+    result = check(qwen, line("@qwen", 4096, flags=f"--max-num-seqs 25 {flags}"))
+    assert result["graph_capture_sizes"][-1] == 25 * 4
+
+
+def test_the_draft_model_may_give_the_number_of_drafts(qwen, tmp_path):
+    flags = f"--max-num-seqs 25 --spec-model {write_config(tmp_path, n_predict=3)}"
+    assert check(qwen, line("@qwen", 4096, flags=flags))["graph_capture_sizes"][-1] == 25 * 4
 
 
 def test_the_users_graph_settings_win(qwen, monkeypatch):
@@ -109,12 +117,55 @@ def test_engine_config_is_steered_and_cleaned(qwen):
     assert S in args.additional_config
 
 
-def test_without_our_keys_nothing_changes(qwen):
-    namespace = parse_line([qwen, *line({"theirs": 1}, 4096)])
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"theirs": 1}',
+        '{"refresh": false, "refresh": true, "eplb_config": {"a": 1, "a": 2}}',
+        '{"scheduler_config": {"enable_balance_scheduling": true}, "xlite_graph_config": {}}',
+        '{"ascend_graph_config": {}, "enable_graph_mode": true, "policy": "x", "cache": 1}',
+        pytest.param('{"a": ' * 100 + "9" * 200 + "}" * 100, id="deep"),
+        pytest.param(json.dumps({"expert_map": [0] * 400_000}), id="large"),
+    ],
+)
+def test_without_our_keys_nothing_changes(qwen, text):
+    namespace = parse_line([qwen, *line(text, 4096)])
     config = AsyncEngineArgs.from_cli_args(namespace).create_engine_config()
     assert config.scheduler_config.scheduler_cls is None
-    assert config.additional_config == {"theirs": 1}
+    assert config.additional_config == json.loads(text)
     assert launch_of(config) is None and namespace.middleware == []
+
+
+def test_beside_our_keys_the_vendors_pass_as_vllm_reads_them():
+    text = f'{{"refresh": false, "refresh": true, "{S}": {{"enabled": true}}}}'
+    assert read_additional_config(text) == {"refresh": True, S: ON}
+
+
+@pytest.mark.parametrize(
+    ("config", "today"),
+    [
+        ({S: {}}, '"enabled": true'),
+        ({"enable_graph_mode": True}, T),
+        ({"torchair_graph_batch_sizes": [4]}, "use graph_batch_sizes"),
+        ({"use_cached_npu_graph": True}, T),
+        ({S: ON | {"max_num_batched_tokens": 512}}, "--max-num-batched-tokens"),
+        ({T: {S: ON | {"delay_factor": 0.0, "preemption_mode": None}}}, "use slo"),
+        ({G: {"enable_multistream_shared_expert": True}}, "multistream_overlap_shared_expert"),
+        ({"ascend_scheduler": ON}, f"mean {S}"),
+        ({"enable_chunked_prefill": True}, f"inside {S}"),
+    ],
+)
+def test_an_old_or_stray_key_starts_and_is_told_todays_spelling(qwen, monkeypatch, config, today):
+    logged = []
+    monkeypatch.setattr(hooks.logger, "warning", lambda _, warning: logged.append(warning))
+    EngineArgs(model=qwen, max_model_len=4096, additional_config=config).create_engine_config()
+    assert any(today in warning for warning in logged), logged
+
+
+def test_names_stay_as_typed_in_vllms_config_file(qwen, tmp_path):
+    (tmp_path / "serve.yaml").write_text(f"additional-config:\n  {S}:\n    tenants: {{010: {{}}}}")
+    namespace = parse_line([qwen, "--config", str(tmp_path / "serve.yaml")])
+    assert namespace.additional_config == {S: {"tenants": {"010": {}}}}
 
 
 def test_llm_raises_where_a_command_exits(qwen):
@@ -133,35 +184,3 @@ def test_a_missing_private_name_is_named(monkeypatch):
 @pytest.mark.parametrize("preset", preset_names())
 def test_presets_pass(qwen, preset):
     assert check(qwen, line(f"@{preset}", 8192))["errors"] == []
-
-
-@pytest.mark.parametrize(
-    ("name", "data"),
-    [
-        ("a.json", json.dumps({S: ON}).encode("utf-8-sig")),
-        ("a.json", json.dumps({S: ON}).encode("utf-16")),
-        ("a.YML", f"# mine\r\n{S}:\r\n  enabled: true\r\n".encode("utf-8-sig")),
-    ],
-)
-def test_launch_files(tmp_path, name, data):
-    (tmp_path / name).write_bytes(data)
-    assert read_additional_config(f"@{tmp_path / name}") == {S: ON}
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("a: [1", "not valid YAML"),
-        ("- 1", "must be an object"),
-        ("a: 1\na: 2", "twice"),
-        ("a: &a [*a]", "nested"),
-        ("a: " + "[" * 5000 + "]" * 5000, "nested"),
-        ("#" * (1 << 21), "over 1 MiB"),
-        ("".join(f"k{i}: &k{i} [{f'*k{i - 1},' * 9 if i else 1}]\n" for i in range(9)), "values"),
-    ],
-    ids=lambda value: value[:12],
-)
-def test_bad_launch_files(tmp_path, text, cause):
-    Path(tmp_path, "bad.yaml").write_text(text)
-    with pytest.raises(LaunchError, match=cause):
-        read_additional_config(f"@{tmp_path}/bad.yaml")

@@ -78,7 +78,7 @@ def parse_line(line: list[str], **defaults: int) -> argparse.Namespace:
             raise LaunchError(message.removeprefix("argument --additional-config: "))
 
     parser = make_arg_parser(Parser(prog="ascend-serving serve"))
-    parser.set_defaults(**defaults)
+    parser.set_defaults(our_command=True, **defaults)
     old = parser.add_argument_group("OldFlags", "Flags that vLLM has removed.")
     old.add_argument("--preemption-mode", metavar="{recompute,swap}")
     old.add_argument("--swap-space", metavar="GIB")
@@ -92,9 +92,20 @@ def parse_line(line: list[str], **defaults: int) -> argparse.Namespace:
         validate_parsed_serve_args(args)
     except LaunchError:
         raise
-    except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
+    except (OSError, TypeError, ValueError, AssertionError, yaml.YAMLError) as error:
         raise LaunchError(str(error)) from None
+    except IndexError:  # vLLM's parser reads past the end
+        raise LaunchError(f"{line[-1]} has no value. Give it one.") from None
+    except (AttributeError, RecursionError):
+        raise LaunchError("The --config file must hold flags, as `name: value` lines.") from None
     if args.model_tag is None and args.model == parser.get_default("model") not in line:
         raise LaunchError("No model is named. Give its folder or its Hugging Face name first.")
     args.model = args.model_tag or args.model
     return args
+
+
+def parse_simulated_line(flags: list[str], **defaults: int) -> argparse.Namespace:
+    """A profile stands for the model. vLLM looks up any name that is no folder, even offline."""
+    line = parse_line([os.curdir, *flags], **defaults)
+    line.tokenizer = None
+    return line

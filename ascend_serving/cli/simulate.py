@@ -6,7 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 from ascend_serving.cli import workload
-from ascend_serving.cli.flags import command_parser, parse_line, prepare_for_reading, split_options
+from ascend_serving.cli.flags import (
+    command_parser,
+    parse_simulated_line,
+    prepare_for_reading,
+    split_options,
+)
 
 if TYPE_CHECKING:
     from ascend_serving.bench.profile import Profile
@@ -87,7 +92,7 @@ def run(argv: list[str]) -> int:
 
     from ascend_serving.bench.simulate import Simulation
 
-    variants = list(_variants(parse_line(["stand-in", *flags]), profile, options))
+    variants = list(_variants(parse_simulated_line(flags), profile, options))
     workload.show_warnings(variants[0][1])
     target = workload.target_of(options, variants[0][1].switches)
     cases = [(*variant, rate) for variant in variants for rate in options.rate]

@@ -8,7 +8,7 @@ from pathlib import Path
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.line import Line
 from ascend_serving.config.schema import SCHEDULER, Pin, SchedulerKeys, read_pin
-from ascend_serving.config.source import read_bytes, read_data
+from ascend_serving.config.source import read_data, read_text
 from ascend_serving.scheduler.cache.eviction import CacheSettings, Eviction
 from ascend_serving.scheduler.job import EVERYONE_ELSE
 from ascend_serving.scheduler.settings import Tenant
@@ -71,7 +71,7 @@ def _shares(keys: SchedulerKeys, tenants: Mapping[str, Tenant]) -> dict[str, flo
 
 def _tokens(line: Line, pin: Pin, where: str) -> tuple[int, ...]:
     if pin.file is not None:
-        loaded = _read_file(Path(pin.file).expanduser())
+        loaded = _read_file(Path(pin.file))
         if loaded.file or any(getattr(pin, key) for key in loaded.model_fields_set):
             raise LaunchError(f"{where} and its file give the same key. Keep it in one of them.")
         pin = pin.model_copy(update=loaded.model_dump(exclude_unset=True))
@@ -98,8 +98,4 @@ def _read_file(path: Path) -> Pin:
             isinstance(d, dict) and "function" in d for d in data
         )
         return read_pin({"tools": data} if tools else data, str(path))
-    try:
-        text = read_bytes(path, fix).decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise LaunchError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    return Pin(text=re.sub("\r\n?", "\n", text).rstrip("\n"))
+    return Pin(text=re.sub("\r\n?", "\n", read_text(path, fix)).rstrip("\n"))

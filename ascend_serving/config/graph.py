@@ -7,9 +7,6 @@ from ascend_serving.config.schema import OurKeys
 from ascend_serving.ops.device import Device
 
 _NAMES = {Device.NPU: "ACL graph", Device.CUDA: "CUDA graph"}
-# Of an NPU's 2048 streams, the rest are left to the runtime. Each piece of a graph takes one.
-_NPU_STREAMS = 1800
-_STREAMS_PER_PARALLEL_GROUP = 40
 _MAX_DEFAULT_SIZE = 512
 
 
@@ -48,19 +45,18 @@ def plan_graph(line: Line, config: OurKeys, seats: int, step_tokens: int) -> Gra
             "tokens."
         )
     full = min(seats, step_tokens // line.decode_tokens)
-    asked = asked - set(too_large) - {full}
-    grid = {1, 2, 4, *range(8, 256, 8), *range(256, _MAX_DEFAULT_SIZE + 1, 16)}
-    others = {size for size in grid if size < full} - asked
+    batches = {full, *asked} - {0, *too_large}
+    sizes = _platform_sizes(line, seats, step_tokens) | {n * line.decode_tokens for n in batches}
+    return Graph(True, name, tuple(sorted(sizes)), warnings)
 
-    room = _npu_size_limit(line) - 1 if line.device is Device.NPU else len(asked | others)
-    kept = _thin(asked, room)
-    if dropped := sorted(asked - kept):
-        warnings.append(
-            f"graph_batch_sizes {dropped} are not captured: the NPU's streams hold {room + 1} "
-            "sizes of this model."
-        )
-    sizes = {full} | kept | _thin(others, room - len(kept))
-    return Graph(True, name, tuple(sorted(size * line.decode_tokens for size in sizes)), warnings)
+
+def _platform_sizes(line: Line, seats: int, step_tokens: int) -> set[int]:
+    """What vLLM captures by default, in tokens. `check` has no platform at hand to ask."""
+    headroom = 1 if line.device is Device.NPU else 2
+    most = min(seats * line.decode_tokens * headroom, _MAX_DEFAULT_SIZE, step_tokens)
+    small = range(1, 33) if line.fine_graph_sizes else (1, 2, 4)
+    grid = {*small, *range(8, 256, 8), *range(256, most + 1, 16), step_tokens}
+    return {size for size in grid if size <= most}
 
 
 def _why_eager(line: Line) -> str | None:
@@ -73,17 +69,3 @@ def _why_eager(line: Line) -> str | None:
     if line.device is Device.NPU and line.launch_blocking:
         return "ASCEND_LAUNCH_BLOCKING=1 conflicts with it, and wins"
     return None
-
-
-def _npu_size_limit(line: Line) -> int:
-    pieces = 1 if line.graph_mode_flag in ("FULL", "FULL_DECODE_ONLY") else line.model.layers + 1
-    streams = _NPU_STREAMS - _STREAMS_PER_PARALLEL_GROUP * line.parallel_groups
-    return max(1, streams // (pieces * (1 + 2 * line.parallel_groups)))
-
-
-def _thin(sizes: set[int], count: int) -> set[int]:
-    """At most `count` of the sizes, evenly spread, from the smallest up."""
-    ordered = sorted(sizes)
-    if count >= len(ordered):
-        return sizes
-    return {ordered[i * len(ordered) // count] for i in range(count)}

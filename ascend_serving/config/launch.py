@@ -16,6 +16,7 @@ from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.graph import Graph, plan_graph
 from ascend_serving.config.line import Line
 from ascend_serving.config.notices import notices
+from ascend_serving.config.retired import without_retired
 from ascend_serving.config.rules import broken_rules, round_up
 from ascend_serving.config.schema import OverloadKeys, SchedulerKeys, read_our_keys
 from ascend_serving.config.swap import plan_swap
@@ -24,6 +25,9 @@ from ascend_serving.scheduler.settings import OrderName, QueueLimits, Settings
 
 CHUNK_SIZE = 2048
 CHUNK_SIZE_WITH_SLO = 8192
+# Buffers for a hybrid model's block or a whole image, whose sizes only the workers learn.
+INDIVISIBLE_TOKENS, MOST_INDIVISIBLE_TOKENS = 8192, 16_384
+LARGE_BUFFER_TOKENS = 32_768
 # The wait is the OpenAI client's own time-out. The tokens take about 1.5 GiB of host memory.
 SERVER_QUEUE = QueueLimits(requests=16_384, tokens=32_000_000, wait=600.0)
 
@@ -32,6 +36,7 @@ SERVER_QUEUE = QueueLimits(requests=16_384, tokens=32_000_000, wait=600.0)
 class Launch:
     policy: Settings | None  # None leaves the scheduler alone
     budget: int  # as documented; `policy.step_tokens` is what a step may hold
+    buffer_tokens: int  # vLLM's own max_num_batched_tokens, which sizes its buffers
     seats: int
     prefix_caching: bool | None  # None leaves it to vLLM
     graph: Graph
@@ -41,7 +46,7 @@ class Launch:
 
 
 def resolve(line: Line) -> Launch:
-    config = read_our_keys(line.additional_config)
+    config = read_our_keys(without_retired(line.additional_config))
     toggle = read_toggle(line, config)
     documented = toggle.chunking and toggle.keys.constraints == "modelarts"
     problems = list(toggle.problems)
@@ -69,14 +74,34 @@ def resolve(line: Line) -> Launch:
     policy = _policy(line, toggle, budget) if toggle.ours else None
     step_tokens = policy.step_tokens if policy else budget
     seats = line.seats or min(line.default_seats, step_tokens)
+    caches = line.caches_prefixes(prefix_caching)
+    buffer_tokens = _buffer_tokens(line, step_tokens, seats, caches) if policy else budget
     if policy:
         warnings += _policy_notices(toggle.keys, policy, seats, prefix_caching)
     graph = plan_graph(line, config, seats, step_tokens)
-    caches = line.caches_prefixes(prefix_caching)
     swap = plan_swap(line, toggle.keys if policy else SchedulerKeys(), caches)
     cache = plan_cache(line, toggle.keys, policy.tenants) if policy and caches else None
     warnings += swap.warnings + graph.warnings
-    return Launch(policy, budget, seats, prefix_caching, graph, swap.host_bytes, cache, warnings)
+    return Launch(
+        policy,
+        budget,
+        buffer_tokens,
+        seats,
+        prefix_caching,
+        graph,
+        swap.host_bytes,
+        cache,
+        warnings,
+    )
+
+
+def _buffer_tokens(line: Line, step_tokens: int, seats: int, caches: bool) -> int:
+    """Buffers come out of the KV cache's memory, so they hold a step and not the whole budget."""
+    tokens = max(step_tokens, seats * line.decode_tokens)
+    whole_blocks = line.model.hybrid and (caches or line.kv_connector)
+    if whole_blocks or line.model.whole_images:
+        return max(tokens, min(line.budget or INDIVISIBLE_TOKENS, MOST_INDIVISIBLE_TOKENS))
+    return tokens
 
 
 def _chunk_size(keys: SchedulerKeys) -> int:
@@ -130,6 +155,9 @@ def _policy_notices(
         f"chunk_size {keys.chunk_size} is cut to --max-num-batched-tokens, {step}.": (
             policy.chunking and (keys.chunk_size or 0) > step
         ),
+        f"With chunking off, buffers are sized for a whole prompt of {step} tokens, which takes "
+        "memory from the KV cache. Lower --max-model-len, or set "
+        '"chunked_prefill_enabled": true.': (not policy.chunking and step > LARGE_BUFFER_TOKENS),
         f"A step has {step} tokens, so at most {step} of --max-num-seqs {seats} run.": seats > step,
         f"max_running_requests has no effect above --max-num-seqs, {seats}.": (
             (keys.admission.max_running_requests or 0) > seats

@@ -1,48 +1,64 @@
 """Warnings: every key or flag that is accepted and then does less than it says is named."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from ascend_serving.config.classes import WEIGHTS, has_slo, policy_name
+from ascend_serving.config.errors import nearest
 from ascend_serving.config.line import Line
+from ascend_serving.config.retired import OVERLAPS, TOP_LEVEL, retired_notices
 from ascend_serving.config.schema import (
+    NEAR_MISS,
     SCHEDULER,
     TORCHAIR,
     TURBO,
     OurKeys,
     SchedulerKeys,
     Section,
+    is_ours,
 )
 from ascend_serving.config.toggle import Toggle
 from ascend_serving.ops.device import Device
 from ascend_serving.scheduler.cache.eviction import Eviction
 from ascend_serving.scheduler.settings import OrderName, PolicyName
 
-_OVERLAPS = "vLLM overlaps scheduling with the device instead"
-_INERT_KEYS = {
-    "max_long_partial_prefills": 'use "order": "shortest" to let short prompts overtake',
-    "long_prefill_token_threshold": "use chunk_size to limit a step",
-    "enable_pd_transfer": "prefill and decode share one set of seats",
-    "decode_max_num_seqs": "use --max-num-seqs",
-    "num_scheduler_steps": _OVERLAPS,
-}
+# vllm-ascend's own keys that resemble ours.
+_VENDOR_KEYS = ("scheduler_config",)
+
+
+def stray_keys(config: Mapping[str, Any]) -> Iterator[str]:
+    """Keys that were probably meant for us. They alone do not switch us on."""
+    yield from retired_notices(config)
+    for key in config:
+        if is_ours(key) or key in TOP_LEVEL or key in _VENDOR_KEYS:
+            continue
+        if key in SchedulerKeys.model_fields:
+            yield f"{key} has no effect at the top level. Move it inside {SCHEDULER}."
+        elif match := nearest(str(key), OurKeys.model_fields, NEAR_MISS):
+            yield f"{key} is not our key, and is passed on as it is. Did you mean {match}?"
 
 
 def notices(line: Line, config: OurKeys, toggle: Toggle) -> Iterator[str]:
     if "--num-scheduler-steps" in line.old_flags:
-        yield f"--num-scheduler-steps has no effect: {_OVERLAPS}."
+        yield f"--num-scheduler-steps has no effect: {OVERLAPS}."
     if WEIGHTS in line.old_flags and not (toggle.ours and _weighs(line, toggle.keys)):
         yield f"{WEIGHTS} has no effect without --scheduling-policy wfq."
     if line.device is Device.NPU and line.kv_cache_dtype.startswith("fp8"):
         yield "An fp8 KV cache crashes on the Ascend 910B. Use a C8 checkpoint there instead."
-    for key in line.additional_config:
-        if key in SchedulerKeys.model_fields:
-            yield f"{key} has no effect at the top level. Move it inside {SCHEDULER}."
+    yield from stray_keys(line.additional_config)
     yield from _graph_keys(config)
     if toggle.ours:
         yield from _scheduler_keys(toggle)
         yield from _class_keys(line, toggle.keys)
+        yield from _tenant_names(line, toggle.keys)
         yield from _scheduler_flags(line, toggle)
         return
+    if config.ascend_scheduler_config and toggle.keys.enabled is None:
+        yield (
+            f"{SCHEDULER} alone no longer selects a scheduler, so vLLM's runs. For ours, write "
+            f'"{SCHEDULER}": {{"enabled": true}}.'
+        )
     unused = [f"{SCHEDULER}.{key}" for key in sorted(toggle.keys.model_fields_set - {"enabled"})]
     if (turbo := config.ascend_turbo_graph_config) and turbo.chunked_prefill_enabled is not None:
         unused.append(f"{TURBO}.chunked_prefill_enabled")
@@ -56,9 +72,6 @@ def _changed(section: Section, key: str) -> bool:
 
 def _graph_keys(config: OurKeys) -> Iterator[str]:
     turbo, torchair = config.ascend_turbo_graph_config, config.torchair_graph_config
-    if torchair:
-        for key in sorted(torchair.model_fields_set - {"enabled", "graph_batch_sizes"}):
-            yield f"{TORCHAIR}.{key} has no effect: vllm-ascend has removed the TorchAir backend."
     for name, section in ((TURBO, turbo), (TORCHAIR, torchair)):
         if section and section.graph_batch_sizes and not section.enabled:
             yield f'{name}.graph_batch_sizes has no effect without "enabled": true beside it.'
@@ -66,9 +79,12 @@ def _graph_keys(config: OurKeys) -> Iterator[str]:
 
 def _scheduler_keys(toggle: Toggle) -> Iterator[str]:
     keys: SchedulerKeys = toggle.keys
-    for key, why in _INERT_KEYS.items():
-        if _changed(keys, key):
-            yield f"{SCHEDULER}.{key} has no effect: {why}."
+    for number, pin in enumerate(keys.cache.pinned):
+        if pin.text and os.path.isfile(pin.text):  # noqa: PTH113 (Path raises on a long text)
+            yield (
+                f"cache.pinned.{number} pins the words {pin.text!r}, not the file of that name. "
+                f'For the file, write {{"file": "{pin.text}"}}.'
+            )
     if not toggle.chunking:
         fix = 'with chunking off. Set "chunked_prefill_enabled": true.'
         if keys.chunk_size:
@@ -102,6 +118,13 @@ def _class_keys(line: Line, keys: SchedulerKeys) -> Iterator[str]:
     ):
         if given and needed:
             yield f"{key} has no effect without {needed}."
+
+
+def _tenant_names(line: Line, keys: SchedulerKeys) -> Iterator[str]:
+    listed = {name.casefold(): name for name in keys.tenants}
+    for name in (*line.key_tenants, *(pin.tenant for pin in keys.cache.pinned if pin.tenant)):
+        if name not in keys.tenants and (match := listed.get(name.casefold())):
+            yield f"The tenant {name} does not get the settings of {match}: letter case counts."
 
 
 def _scheduler_flags(line: Line, toggle: Toggle) -> Iterator[str]:

@@ -48,6 +48,11 @@ def budget_holds_a_whole_prompt(line: Line) -> str | None:
 
 
 def model_can_chunk(line: Line) -> str | None:
+    if line.model.whole_images:
+        return (
+            f"vLLM cannot split the images in the prompts of {line.model.name}. "
+            'Set "chunked_prefill_enabled": false, or serve only text with --language-model-only.'
+        )
     if line.model.can_chunk:
         return None
     return (

@@ -1,5 +1,6 @@
 """Our keys of `--additional-config`, and of a request's `vllm_xargs`."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
@@ -15,13 +16,14 @@ from pydantic import (
 )
 
 from ascend_serving.config.errors import LaunchError, nearest
-from ascend_serving.config.source import FORMAT_VERSION, VERSION_KEY
 from ascend_serving.scheduler.cache.eviction import Eviction
 from ascend_serving.scheduler.settings import OrderName, PolicyName
 
 SCHEDULER = "ascend_scheduler_config"
 TURBO = "ascend_turbo_graph_config"
 TORCHAIR = "torchair_graph_config"
+VERSION_KEY = "ascend_serving_version"
+FORMAT_VERSION = 1
 MAX_NAME = 256
 _CHOICES = (
     "constraints",
@@ -102,14 +104,28 @@ def _pin_shorthand(value: Any) -> Any:
     return value
 
 
+def _not_a_fraction(value: Any) -> Any:
+    if isinstance(value, float):  # 1.10 and 1.1 are one number, but two names
+        raise ValueError("put the name in quotes")
+    return value
+
+
 class Pin(Section):
     text: str | None = None  # a system prompt
     messages: list[dict[str, Any]] = []
     tools: list[dict[str, Any]] = []
     file: str | None = None
-    tenant: Name | None = None
+    tenant: Annotated[Name | None, BeforeValidator(_not_a_fraction)] = None
 
     _shorthand = model_validator(mode="before")(_pin_shorthand)
+
+    @field_validator("messages")
+    @classmethod
+    def _have_roles(cls, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Many chat templates silently leave out a message whose role they do not know."""
+        if not all(re.fullmatch("[a-z_]+", str(each.get("role"))) for each in messages):
+            raise ValueError("give each message a role in lower case, such as system or user")
+        return messages
 
 
 class CacheKeys(Section):
@@ -140,12 +156,11 @@ class SchedulerKeys(ChunkingSwitch):
     tenants: Annotated[dict[Name, Tenant], Field(max_length=1024)] = {}
     cache: CacheKeys = CacheKeys()
 
-    # The removed vllm-ascend scheduler's keys.
-    max_long_partial_prefills: Any = None
-    long_prefill_token_threshold: Any = None
-    enable_pd_transfer: Any = None
-    decode_max_num_seqs: Any = None
-    num_scheduler_steps: Any = None
+    @field_validator("preemption_mode", mode="before")
+    @classmethod
+    def _null_recomputes(cls, value: Any) -> Any:
+        """Old lines carry vLLM's former default, null."""
+        return "recompute" if value is None else value
 
 
 class TurboKeys(ChunkingSwitch):
@@ -156,18 +171,6 @@ class TurboKeys(ChunkingSwitch):
 class TorchairKeys(Section):
     enabled: bool | None = None
     graph_batch_sizes: list[Count] = []
-
-    # These tuned the TorchAir backend, which vllm-ascend has removed.
-    mode: Any = None
-    use_cached_graph: Any = None
-    use_cached_kv_cache_bytes: Any = None
-    graph_batch_sizes_init: Any = None
-    enable_multistream_mla: Any = None
-    enable_multistream_moe: Any = None
-    enable_view_optimize: Any = None
-    enable_frozen_parameter: Any = None
-    enable_kv_nz: Any = None
-    enable_super_kernel: Any = None
 
 
 class OurKeys(Section):
@@ -185,14 +188,19 @@ class RequestKeys(Section):
 
 
 SectionT = TypeVar("SectionT", bound=Section)
-# High enough to let vllm-ascend's own `xlite_graph_config` and `ascend_fusion_config` pass.
-_NEAR_MISS = 0.8
+# How alike two names are, from 0 to 1. A slip of a letter or two in a section's name is a typo.
+NEAR_MISS, _TYPO = 0.8, 0.9
 MAX_REQUEST_KEYS = 256
 
 
-def is_ours(key: Any, model: type[Section] = OurKeys) -> bool:
-    """Near misses count, so that they are refused and not silently passed on."""
-    return key in model.model_fields or bool(nearest(str(key), model.model_fields, _NEAR_MISS))
+def is_ours(key: Any) -> bool:
+    """Whether a top-level key is ours. Typos count, so that they are refused and not ignored."""
+    return _resembles(key, OurKeys, _TYPO)
+
+
+def _resembles(key: Any, model: type[Section], likeness: float) -> bool:
+    name = str(key).replace("-", "_")
+    return key in model.model_fields or bool(nearest(name, model.model_fields, likeness))
 
 
 def read_our_keys(config: Mapping[str, Any]) -> OurKeys:
@@ -202,7 +210,7 @@ def read_our_keys(config: Mapping[str, Any]) -> OurKeys:
             f"{VERSION_KEY} is {version}, but this release reads up to {FORMAT_VERSION}. "
             "Upgrade ascend-serving."
         )
-    keys, problems = _validate(OurKeys, config)
+    keys, problems = _validate(OurKeys, config, _TYPO)
     if keys is None:
         raise LaunchError(*problems)
     return keys
@@ -211,7 +219,7 @@ def read_our_keys(config: Mapping[str, Any]) -> OurKeys:
 def read_request_keys(extra_args: Mapping[str, Any]) -> RequestKeys:
     if len(extra_args) > MAX_REQUEST_KEYS:
         raise ValueError(f"vllm_xargs has over {MAX_REQUEST_KEYS} keys. Remove some.")
-    keys, problems = _validate(RequestKeys, extra_args)
+    keys, problems = _validate(RequestKeys, extra_args, NEAR_MISS)
     if keys is None:
         raise ValueError("Invalid vllm_xargs: " + " ".join(problems))
     return keys
@@ -224,9 +232,12 @@ def read_pin(data: Any, origin: str) -> Pin:
         raise LaunchError(*(f"In {origin}, {fault}" for fault in _explain(Pin, error))) from None
 
 
-def _validate(model: type[SectionT], data: Mapping[str, Any]) -> tuple[SectionT | None, list[str]]:
+def _validate(
+    model: type[SectionT], data: Mapping[str, Any], likeness: float
+) -> tuple[SectionT | None, list[str]]:
+    ours = {key: value for key, value in data.items() if _resembles(key, model, likeness)}
     try:
-        return model.model_validate({k: v for k, v in data.items() if is_ours(k, model)}), []
+        return model.model_validate(ours), []
     except ValidationError as error:
         return None, list(dict.fromkeys(_explain(model, error)))
 
@@ -234,7 +245,7 @@ def _validate(model: type[SectionT], data: Mapping[str, Any]) -> tuple[SectionT 
 def _explain(model: type[Section], error: ValidationError) -> Iterator[str]:
     for detail in error.errors():
         path = [str(part) for part in detail["loc"]]
-        where = ".".join(path)
+        where = ".".join(path) or "the content"
         if detail["type"] == "extra_forbidden":
             known = _section_at(model, path[:-1]).model_fields
             match = nearest(path[-1], known)

@@ -42,8 +42,26 @@ def plan_swap(line: Line, keys: SchedulerKeys, prefix_caching: bool) -> Swap:
         "--kv-transfer-config or --kv-offloading-size selects another connector": line.kv_connector,
         f"{SPACE} is 0": not per_card,
     }
+    if line.device is Device.NPU:
+        causes |= _npu_causes(line)
     if why := [cause for cause, applies in causes.items() if applies]:
         asked = f"{MODE} swap" if MODE in line.old_flags else '"preemption_mode": "swap"'
         notice = f"{asked} has no effect, and preempted requests recompute: {'; '.join(why)}."
         return Swap(0, [notice, *unused])
-    return Swap(per_card * line.cards)
+    return Swap(per_card * line.tensor_parallel * line.pipeline_parallel)
+
+
+def _npu_causes(line: Line) -> dict[str, bool]:
+    """vllm-ascend takes a server with our connector for both a prefill and a decode node."""
+    return {
+        "under pipeline parallelism vllm-ascend would not pass sampled tokens between stages": (
+            line.pipeline_parallel > 1
+        ),
+        "the 310P has no KV connectors": line.is_310p,
+        "FlashComm2 refuses a KV connector that loads": line.flashcomm2,
+        "it would make the checkpoint's W8A8_MIX layers static": line.model.quantised_by_role,
+        "context parallelism with a KV connector needs another cache layout": line.context_parallel,
+        "enable_sparse_sfa_c8 would lose its fused attention prologue": bool(
+            line.additional_config.get("enable_sparse_sfa_c8")
+        ),
+    }

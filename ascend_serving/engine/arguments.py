@@ -3,27 +3,23 @@
 import copy
 import dataclasses
 import os
-from functools import partial
 from typing import Any
 
 from vllm.config import CUDAGraphMode, KVTransferConfig
 from vllm.platforms import current_platform
-from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from vllm.usage.usage_lib import UsageContext
-from vllm.utils.torch_utils import resolve_kv_cache_dtype_string
 
-from ascend_serving.config.errors import LaunchError
+from ascend_serving.config.api_keys import read_tenant_keys
 from ascend_serving.config.launch import Launch
-from ascend_serving.config.line import Line, Model
+from ascend_serving.config.line import Line
 from ascend_serving.config.schema import is_ours
 from ascend_serving.config.toggle import OUR_SCHEDULER
-from ascend_serving.engine.chat_prefix import chat_prefix
+from ascend_serving.engine.checkpoint import read_model
 from ascend_serving.ops.device import Device
 
 NPU_BLOCK_SIZE = 128
 # vLLM's default budget and seats for a server on a card under 70 GiB, for checking from elsewhere.
 ACCELERATOR_DEFAULTS = (2048, 256)
-_ASCEND_QUANT_FILE = "quant_model_description.json"
 _SCHEDULER_FLAGS = (
     "long_prefill_token_threshold",
     "max_num_partial_prefills",
@@ -32,19 +28,19 @@ _SCHEDULER_FLAGS = (
 
 
 def read_line(args: Any, device: Device, usage: UsageContext | None) -> Line:
-    model_config = _model_config(args)
+    model, drafts = read_model(args)
     default_budget, default_seats = _batch_defaults(args, device, usage)
     compilation = args.compilation_config
     scheduler_cls = args.scheduler_cls
     return Line(
-        model=_describe_model(args, model_config),
+        model=model,
         device=device,
         additional_config=args.additional_config,
         default_budget=default_budget,
         default_seats=default_seats,
         budget=args.max_num_batched_tokens,
         seats=args.max_num_seqs,
-        decode_tokens=1 + int((args.speculative_config or {}).get("num_speculative_tokens") or 0),
+        decode_tokens=1 + drafts,
         prefix_caching=args.enable_prefix_caching,
         chunked_prefill_flag=args.enable_chunked_prefill,
         kv_cache_dtype=args.kv_cache_dtype,
@@ -56,6 +52,7 @@ def read_line(args: Any, device: Device, usage: UsageContext | None) -> Line:
             if getattr(args, name) != getattr(type(args), name)
         ),
         old_flags=getattr(args, "old_flags", {}),
+        key_tenants=tuple(dict.fromkeys(read_tenant_keys().values())),
         serves_http=usage is UsageContext.OPENAI_API_SERVER,
         enforce_eager=args.enforce_eager,
         launch_blocking=os.environ.get("ASCEND_LAUNCH_BLOCKING") == "1",
@@ -68,10 +65,14 @@ def read_line(args: Any, device: Device, usage: UsageContext | None) -> Line:
                 compilation.max_cudagraph_capture_size,
             )
         ),
-        parallel_groups=(args.tensor_parallel_size > 1) + (args.data_parallel_size > 1),
-        cards=args.tensor_parallel_size * args.pipeline_parallel_size,
+        fine_graph_sizes=args.performance_mode == "interactivity",
+        tensor_parallel=args.tensor_parallel_size,
+        pipeline_parallel=args.pipeline_parallel_size,
+        context_parallel=args.decode_context_parallel_size * args.prefill_context_parallel_size > 1,
         data_parallel=args.data_parallel_size > 1,
         kv_connector=bool(args.kv_transfer_config or args.kv_offloading_size),
+        is_310p=_is_310p(),
+        flashcomm2=_flashcomm2(args.additional_config),
     )
 
 
@@ -87,53 +88,21 @@ def _batch_defaults(args: Any, device: Device, usage: UsageContext | None) -> tu
     return budget * scale, seats * scale
 
 
-def _model_config(args: Any) -> Any:
-    try:
-        # Only vllm-ascend knows its quantisation method, and the rules do not depend on it.
-        plain = copy.copy(args)
-        if plain.quantization == "ascend":
-            plain.quantization = None
-        return plain.create_model_config()
-    except (OSError, ValueError) as error:
-        raise LaunchError(f"The model {args.model} cannot be set up: {cause_of(error)}") from None
+def _is_310p() -> bool:
+    if current_platform.device_type != Device.NPU.value:
+        return False
+    from vllm_ascend.utils import is_310p
+
+    return is_310p()
 
 
-def cause_of(error: Exception) -> str:
-    """vLLM's own refusal, without pydantic's wrapping."""
-    details = error.errors() if hasattr(error, "errors") else [{"msg": str(error)}]
-    return " ".join(detail["msg"].removeprefix("Value error, ") for detail in details)
-
-
-def _describe_model(args: Any, config: Any) -> Model:
-    return Model(
-        name=args.model,
-        family=config.hf_config.model_type,
-        max_length=config.max_model_len,
-        layers=config.get_total_num_hidden_layers(),
-        kv_quantised_by=_kv_quantised_by(args, config),
-        can_chunk=config.is_chunked_prefill_supported
-        and not (args.disable_chunked_mm_input or config.is_mm_prefix_lm),
-        caches_prefixes=config.is_prefix_caching_supported,
-        multimodal=config.is_multimodal_model,
-        mixture_of_experts=config.is_moe,
-        render=None if args.skip_tokenizer_init else partial(chat_prefix, args, config),
+def _flashcomm2(config: dict[str, Any]) -> bool:
+    """As in vllm-ascend, the key wins over the variable."""
+    variable = os.environ.get("VLLM_ASCEND_FLASHCOMM2_PARALLEL_SIZE", "0")
+    return str(config.get("enable_flashcomm2_parallel_size", variable)).strip() not in (
+        "0",
+        "False",
     )
-
-
-def _kv_quantised_by(args: Any, config: Any) -> str | None:
-    try:
-        description = get_hf_file_to_dict(_ASCEND_QUANT_FILE, config.model, args.revision) or {}
-    except ValueError as error:
-        raise LaunchError(f"{_ASCEND_QUANT_FILE} is damaged ({error}). Fetch it again.") from None
-    for key in ("kv_cache_type", "kv_quant_type", "fa_quant_type"):
-        if kind := description.get(key):
-            return f'"{key}": "{kind}" in {_ASCEND_QUANT_FILE}'
-    quantisation = getattr(config.hf_config, "quantization_config", None) or {}
-    if resolve_kv_cache_dtype_string("auto", config) != "auto" or quantisation.get(
-        "kv_cache_scheme"
-    ):
-        return "quantization_config in config.json"
-    return None
 
 
 def _graph_mode_flag(args: Any) -> str | None:
@@ -159,7 +128,7 @@ def apply_launch(args: Any, line: Line, launch: Launch) -> Any:
             kv_role="kv_both",
             kv_connector_extra_config={"cpu_bytes_to_use": launch.swap_bytes},
         )
-    if (policy := launch.policy) is None:
+    if launch.policy is None:
         return args
 
     args.scheduler_cls = OUR_SCHEDULER
@@ -168,12 +137,12 @@ def apply_launch(args: Any, line: Line, launch: Launch) -> Any:
     # Turning vLLM's own chunking off gives wrong output on MLA models, so ours is only a policy.
     args.enable_chunked_prefill = None
     args.max_num_seqs = launch.seats
-    # Buffers are sized to this, at the KV cache's expense. So is a multimodal encoder's cache.
-    step_tokens = launch.budget if line.model.multimodal else policy.step_tokens
-    args.max_num_batched_tokens = max(step_tokens, launch.seats * line.decode_tokens)
+    args.max_num_batched_tokens = launch.buffer_tokens
     for field in dataclasses.fields(args):
         if field.name in _SCHEDULER_FLAGS:
             setattr(args, field.name, field.default)
-    if line.device is Device.NPU and args.block_size is None:
+    # vllm-ascend picks the block size, except where vLLM neither chunks nor caches prefixes.
+    picked = line.model.can_chunk or line.caches_prefixes(launch.prefix_caching)
+    if line.device is Device.NPU and args.block_size is None and not picked:
         args.block_size = NPU_BLOCK_SIZE
     return args

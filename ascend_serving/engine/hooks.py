@@ -1,24 +1,30 @@
 """Wrap the vLLM methods that all four ways in pass through."""
 
 import argparse
+import json
 import os
 import sys
 from contextvars import ContextVar
+from itertools import pairwise
+from pathlib import Path
 from typing import Any, NoReturn
 
 from vllm.engine.arg_utils import EngineArgs
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.input_processor import InputProcessor
 
 from ascend_serving.config.api_keys import has_tenant_keys, read_tenant_keys
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.launch import resolve
-from ascend_serving.config.schema import SchedulerKeys, is_ours
-from ascend_serving.config.source import read_additional_config
+from ascend_serving.config.notices import stray_keys
+from ascend_serving.config.schema import SCHEDULER, is_ours
+from ascend_serving.config.source import read_additional_config, read_data
 from ascend_serving.engine import cache_size, caller, seams, worker
-from ascend_serving.engine.arguments import apply_launch, cause_of, read_line
+from ascend_serving.engine.arguments import apply_launch, read_line
 from ascend_serving.engine.carrier import attach
+from ascend_serving.engine.checkpoint import cannot_set_up, cause_of
 from ascend_serving.engine.coverage import switched_off
 from ascend_serving.engine.summary import as_table, summarise
 from ascend_serving.errors import UserError
@@ -34,6 +40,7 @@ old_keywords: ContextVar[dict[str, Any] | None] = ContextVar("old_keywords", def
 
 def install() -> None:
     seams.wrap(EngineArgs, "add_cli_args")(_add_cli_args)
+    seams.wrap(FlexibleArgumentParser, "load_config_file")(_load_config_file)
     seams.wrap(EngineArgs, "from_cli_args")(_from_cli_args)
     seams.wrap(EngineArgs, "create_engine_config")(_create_engine_config)
     seams.wrap(InputProcessor, "process_inputs")(caller.process_inputs)
@@ -60,8 +67,26 @@ def _additional_config(value: str) -> dict[str, Any]:
         raise argparse.ArgumentTypeError(" ".join(error.problems)) from None
 
 
+def _load_config_file(original: Any, parser: Any, file_path: str) -> list[str]:
+    """vLLM's reader of `--config` takes the tenant 010 for 8, so read our keys there again."""
+    words: list[str] = original(parser, file_path)
+    for place, (flag, value) in enumerate(pairwise(words), 1):
+        if flag.replace("_", "-") == "--additional-config" and SCHEDULER in value:
+            try:
+                config = read_data(Path(file_path), "Check --config.")[flag.removeprefix("--")]
+            except LaunchError as error:
+                parser.error(" ".join(error.problems))
+            words[place] = json.dumps(config) if isinstance(config, dict) else value
+    return words
+
+
 def _from_cli_args(original: Any, cls: type, namespace: argparse.Namespace) -> Any:
-    args = original(cls, namespace)
+    try:
+        args = original(cls, namespace)
+    except (OSError, ValueError) as error:  # offline, vLLM looks the model up here
+        if getattr(namespace, "our_command", False):
+            raise cannot_set_up(namespace.model, error) from None
+        raise
     args.from_command_line = True
     args.old_flags = _as_flags(vars(namespace))
     args.chat_settings = tuple(
@@ -72,9 +97,7 @@ def _from_cli_args(original: Any, cls: type, namespace: argparse.Namespace) -> A
     wanted = _concerns_us(args) or has_tenant_keys() or "NPU_STATUS_FILE_PATH" in os.environ
     if middleware is not None and wanted and MIDDLEWARE not in middleware:
         namespace.middleware = [*middleware, MIDDLEWARE]
-    args.other_frontend = (
-        getattr(namespace, "grpc", False) or "VLLM_RUST_FRONTEND_PATH" in os.environ
-    )
+    args.grpc = getattr(namespace, "grpc", False)
     return args
 
 
@@ -86,17 +109,27 @@ def _as_flags(values: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _top_level(args: Any) -> dict[str, Any]:
+    return args.additional_config if isinstance(args.additional_config, dict) else {}
+
+
 def _concerns_us(args: Any) -> bool:
-    config = args.additional_config
-    keys = config if isinstance(config, dict) else ()
-    misplaced = any(key in SchedulerKeys.model_fields for key in keys)
     old = getattr(args, "old_flags", None) or args.scheduling_policy == "wfq"
-    return misplaced or any(map(is_ours, keys)) or bool(old)
+    return any(map(is_ours, _top_level(args))) or bool(old)
 
 
 def check_keys(args: Any) -> None:
-    if read_tenant_keys() and getattr(args, "other_frontend", False):
-        raise LaunchError("Tenants' API keys guard only the Python HTTP server. Use that one.")
+    if not read_tenant_keys():
+        return
+    others = {
+        "--grpc": getattr(args, "grpc", False),
+        "VLLM_USE_RUST_FRONTEND": os.environ.get("VLLM_USE_RUST_FRONTEND", "0").strip() != "0",
+    }
+    if chosen := [name for name, given in others.items() if given]:
+        raise LaunchError(
+            f"Tenants' API keys guard only the Python HTTP server, and {chosen[0]} selects "
+            "another. Remove it."
+        )
 
 
 def _refuse(args: Any, error: Exception) -> NoReturn:
@@ -116,6 +149,8 @@ def _create_engine_config(
         if isinstance(args.additional_config, str):
             args.additional_config = read_additional_config(args.additional_config)
         if not _concerns_us(args):
+            for warning in stray_keys(_top_level(args)):
+                logger.warning("%s", warning)
             return original(args, usage_context, *more, **kwargs)
         seams.check()
         switched_off()  # refuses a bad value before any weights load

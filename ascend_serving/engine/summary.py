@@ -18,6 +18,7 @@ def summarise(line: Line, launch: Launch) -> dict[str, Any]:
         "max_model_len": line.model.max_length,
         "max_num_batched_tokens": launch.budget,
         "max_num_seqs": launch.seats,
+        "tensor_parallel_size": line.tensor_parallel if line.tensor_parallel > 1 else None,
         "graph_mode": launch.graph.name is not None,
         "graph_backend": launch.graph.name,
         "graph_capture_sizes": list(launch.graph.sizes) or None,
@@ -26,6 +27,7 @@ def summarise(line: Line, launch: Launch) -> dict[str, Any]:
     if policy:
         summary |= {
             "chunk_size": policy.step_tokens if policy.chunking else None,
+            "buffer_tokens": launch.buffer_tokens,
             "policy": policy.policy.value,
             "order": policy.order.value,
             "ttft_ms": _milliseconds(policy.target.ttft),

@@ -2,25 +2,24 @@ import pytest
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
+from vllm_ascend import utils
+from vllm_ascend.ascend_config import clear_ascend_config
 
 from ascend_serving.bench.run import Outcome
 from ascend_serving.bench.trace import synthetic
 from ascend_serving.cli.flags import parse_line
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.toggle import OUR_SCHEDULER
+from ascend_serving.engine.carrier import launch_of
 from ascend_serving.engine.plugin import cpu_platform
 from tests.harness import MODES, ours, watch
-from tests.launch_lines import ACCEPTED, ON, REFUSED, G, S, T, line
-
-
-@pytest.fixture(autouse=True)
-def fresh_ascend_config():
-    from vllm_ascend.ascend_config import clear_ascend_config
-
-    clear_ascend_config()
+from tests.launch_lines import ACCEPTED, CHUNKING, ON, REFUSED, SPECULATING, G, S, T, line
+from tests.model_kinds import write_kind
+from tests.models import write_config
 
 
 def configure(model, flags):
+    clear_ascend_config()
     args = AsyncEngineArgs.from_cli_args(parse_line([model, *flags]))
     args.from_command_line = False
     return args.create_engine_config(UsageContext.OPENAI_API_SERVER)
@@ -78,3 +77,49 @@ def test_swap_selects_a_connector_that_vllm_ascend_replaces(qwen):
     transfer = configure(qwen, line("@chat", 4096, flags="--swap-space 2")).kv_transfer_config
     assert transfer.kv_connector_extra_config["cpu_bytes_to_use"] == 2 << 30
     assert KVConnectorFactory.get_connector_class(transfer).__module__.startswith("vllm_ascend")
+
+
+def assert_recomputes(config, why):
+    assert config.kv_transfer_config is None
+    assert any(why in warning for warning in launch_of(config).warnings)
+
+
+def test_flashcomm2_starts_and_recomputes(qwen, monkeypatch):
+    monkeypatch.setenv("VLLM_ASCEND_FLASHCOMM2_PARALLEL_SIZE", "1")
+    assert_recomputes(configure(qwen, line("@chat", 4096, flags="-tp 2")), "FlashComm2")
+
+
+def test_context_parallelism_starts_and_recomputes(qwen):
+    assert_recomputes(configure(qwen, line("@chat", 4096, flags="-tp 4 -dcp 2")), "context")
+
+
+def test_the_310p_recomputes(qwen, monkeypatch):
+    monkeypatch.setattr(utils, "_ascend_device_type", utils.AscendDeviceType._310P)
+    assert_recomputes(configure(qwen, line("@chat", 4096)), "310P")
+
+
+@pytest.mark.parametrize(
+    ("flags", "full"),
+    [("-tp 2 -dp 2", 100), ("--performance-mode interactivity", 100), (SPECULATING[-1], 400)],
+)
+def test_graph_mode_adds_the_full_batch_to_the_platforms_sizes(tmp_path, flags, full):
+    model = write_config(tmp_path, num_hidden_layers=94)
+
+    def sizes(config):
+        words = line(config, 4096, flags=f"--max-num-seqs 100 {flags}")
+        return set(configure(model, words).compilation_config.cudagraph_capture_sizes)
+
+    assert sizes("@qwen") == sizes(None) | {full}
+
+
+def test_deepseek_v4_keeps_the_platforms_block_size(tmp_path):
+    config = configure(write_kind(tmp_path, "deepseek_v4"), line({S: CHUNKING}, 4096))
+    assert config.cache_config.block_size == 32
+
+
+def test_a_step_holds_a_hybrid_models_block(tmp_path):
+    keys = CHUNKING | {"constraints": "engine"}
+    flags = line({S: keys}, 8192, flags="--enable-prefix-caching")
+    config = configure(write_kind(tmp_path, "qwen3.5"), flags)
+    assert config.cache_config.block_size > launch_of(config).policy.step_tokens
+    config.validate_block_size()
