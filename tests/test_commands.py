@@ -62,6 +62,7 @@ def test_simulate_compares_runs_by_class_and_users_text_stays_text(tmp_path, cap
 
 def test_plan_gives_a_launch_line_that_passes(qwen, capsys):
     words = ["plan", "--requests", "30", "--output-scale", "0.05", "--rate", "60", "--json"]
+    words += ["--profile", "70b-8xh200"]
     assert main([*words, *TARGET, "--model", qwen, "--max-model-len", "20000"]) == 0
     (plan,) = json.loads(capsys.readouterr().out)["plans"]
     assert (
@@ -72,6 +73,12 @@ def test_plan_gives_a_launch_line_that_passes(qwen, capsys):
     assert plan["attainment"] >= 0.9 and plan["one_replica_must_shed"] > 0.3
     checked = check_line(shlex.split(plan["launch_line"])[2:], Device.NPU)
     assert (checked["errors"], checked["tpot_ms"]) == ([], 50)
+    assert (checked["tensor_parallel_size"], checked["prefix_caching"]) == (8, True)
+
+
+def test_a_simulation_looks_up_no_model(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert main(["simulate", "--requests", "2", "--tokenizer", "nobody/nothing"]) == 0
 
 
 @pytest.mark.parametrize(

@@ -16,12 +16,18 @@ from prometheus_client.parser import text_string_to_metric_families
 from ascend_serving.bench.run import Outcome, Record, Run
 from ascend_serving.bench.trace import Trace
 from ascend_serving.errors import UserError
+from ascend_serving.scheduler.job import EVERYONE_ELSE
 
 _SCRAPE_EVERY = 2.0
 _CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=30)
 _REJECTIONS = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
+_OUR_ROUTES = "/v1/ascend_serving"
 _FIELDS = {"tenant": "user", "session": "prompt_cache_key", "priority": "priority"}
 _NETWORK_ERRORS = (aiohttp.ClientError, asyncio.TimeoutError, ValueError)
+
+
+class NotOurScheduler(UserError):
+    """The server answers, but has none of our routes."""
 
 
 @dataclass(frozen=True)
@@ -47,15 +53,45 @@ class Server:
             return await self.get_json(session, path)
 
     async def get_json(self, session: aiohttp.ClientSession, path: str) -> Any:
+        url = self.route(path)
         try:
-            async with session.get(self.route(path), timeout=_CONTROL_TIMEOUT) as response:
-                response.raise_for_status()
-                return await response.json(content_type=None)
+            async with session.get(url, timeout=_CONTROL_TIMEOUT) as response:
+                status, body = response.status, await response.read()
         except _NETWORK_ERRORS as error:
             raise UserError(
-                f"{self.route(path)} gave no answer ({str(error) or 'timed out'}). "
-                "Check that the server is up, and check --url and --api-key."
+                f"{url} gave no answer ({str(error) or 'timed out'}). "
+                "Check that the server is up, and check --url."
             ) from None
+        if status == HTTPStatus.OK:
+            with contextlib.suppress(ValueError, RecursionError):
+                return json.loads(body)
+        if status == HTTPStatus.UNAUTHORIZED:
+            raise UserError(f"{url} does not accept the key (401). Check --api-key.")
+        if status == HTTPStatus.FORBIDDEN:
+            raise UserError(f"{url} needs the operator's key (403). Give that with --api-key.")
+        if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            raise UserError(f"{url} failed with HTTP {status}. See the server's log.")
+        if status in (HTTPStatus.OK, HTTPStatus.NOT_FOUND) and path.startswith(_OUR_ROUTES):
+            raise NotOurScheduler(
+                f"{self.route('')} answers, but this server does not run our scheduler. Start it "
+                'with "ascend_scheduler_config": {"enabled": true}, or give the --url of a replica '
+                "that does."
+            )
+        raise UserError(f"{url} answered HTTP {status}, not with what we asked for. Check --url.")
+
+    async def why_tenants_are_unseen(self) -> str | None:
+        """Why the server will not take a request's `user` for its tenant, if it will not."""
+        try:
+            (engine, *_) = (await self.fetch(f"{_OUR_ROUTES}/status"))["engines"]
+            # The status shows a tenant's key only that tenant's row, and others every row.
+            is_operator = EVERYONE_ELSE in engine["tenants"]
+        except NotOurScheduler:
+            return "this server does not run our scheduler"
+        except (UserError, LookupError, TypeError, ValueError):
+            return None  # the replay itself reports a server that is down
+        if is_operator:
+            return None
+        return "--api-key is a tenant's key, so every request counts as that tenant's"
 
 
 async def replay(

@@ -7,17 +7,25 @@ import shlex
 from typing import TYPE_CHECKING, Any
 
 from ascend_serving.cli import workload
-from ascend_serving.cli.flags import command_parser, parse_line, prepare_for_reading, split_options
+from ascend_serving.cli.flags import (
+    command_parser,
+    parse_simulated_line,
+    prepare_for_reading,
+    split_options,
+)
 from ascend_serving.cli.simulate import DEFAULT_PROFILE, split_trace
-from ascend_serving.config.schema import SCHEDULER
+from ascend_serving.config.retired import without_retired
+from ascend_serving.config.schema import SCHEDULER, read_our_keys
 from ascend_serving.errors import UserError
 
 if TYPE_CHECKING:
+    from ascend_serving.bench.profile import Profile
     from ascend_serving.bench.replica import Replica
     from ascend_serving.bench.trace import Trace
 
 _DEFAULT_REQUESTS = 1000
 _LEAST_REQUESTS = 20
+_NOT_GIVEN = 0
 
 
 def run(argv: list[str]) -> int:
@@ -58,13 +66,16 @@ def run(argv: list[str]) -> int:
 
     from ascend_serving.bench.replica import make_replica
 
-    line = parse_line(["stand-in", *flags])
+    line = parse_simulated_line(flags, tensor_parallel_size=_NOT_GIVEN)
     line.additional_config = _with_target(line, options)
     replicas = [make_replica(line, profile) for profile in profiles]
     workload.show_warnings(*replicas)
     kept = _without(flags, "--additional-config", "--max-num-seqs")
     kept += ["--additional-config", json.dumps(line.additional_config)]
-    plans = [_plan(trace, replica, kept, options) for replica in replicas]
+    plans = [
+        _plan(trace, replica, [*_parallelism(line, replica.profile), *kept], options)
+        for replica in replicas
+    ]
     if options.json:
         print(json.dumps({"version": 1, "rate": options.rate, "plans": plans}, indent=2))
     else:
@@ -105,10 +116,19 @@ def _plan(
     }
 
 
-def _with_target(line: argparse.Namespace, options: argparse.Namespace) -> dict[str, Any]:
-    from ascend_serving.config.schema import read_our_keys
+def _parallelism(line: argparse.Namespace, profile: "Profile") -> list[str]:
+    """The flags that give a replica the cards that its profile was timed on."""
+    cards, given = profile.tensor_parallel_size, line.tensor_parallel_size
+    if given not in (_NOT_GIVEN, cards):
+        workload.warn(
+            f"the launch line keeps --tensor-parallel-size {given}, but the plan is for "
+            f"{profile.name}, whose tensor_parallel_size is {cards}."
+        )
+    return ["--tensor-parallel-size", str(cards)] if given == _NOT_GIVEN and cards > 1 else []
 
-    read_our_keys(line.additional_config)
+
+def _with_target(line: argparse.Namespace, options: argparse.Namespace) -> dict[str, Any]:
+    read_our_keys(without_retired(line.additional_config))
     keys = dict(line.additional_config.get(SCHEDULER) or {})
     given = {name: ms for name in ("ttft_ms", "tpot_ms") if (ms := getattr(options, name))}
     keys["slo"] = (keys.get("slo") or {}) | given
@@ -117,7 +137,7 @@ def _with_target(line: argparse.Namespace, options: argparse.Namespace) -> dict[
     defaults: dict[str, Any] = {"enabled": True}
     if "enable_chunked_prefill" not in keys:
         defaults["chunked_prefill_enabled"] = True
-    if line.enable_prefix_caching:
+    if line.enable_prefix_caching is not False:  # the documented rules would turn it off
         defaults["constraints"] = "engine"
     return {**line.additional_config, SCHEDULER: defaults | keys}
 

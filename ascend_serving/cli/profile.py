@@ -22,21 +22,30 @@ def run(argv: list[str]) -> int:
     options = parser.parse_args(argv)
 
     import yaml
+    from pydantic import ValidationError
 
     from ascend_serving.bench.profile import fit_profile
     from ascend_serving.bench.replay import Server
     from ascend_serving.scheduler.cost.model import Work
 
-    status = asyncio.run(
-        Server(options.url, api_key=options.api_key).fetch("/v1/ascend_serving/steps")
-    )
+    server = Server(options.url, api_key=options.api_key)
+    status = asyncio.run(server.fetch("/v1/ascend_serving/steps"))
+    launched = asyncio.run(server.fetch("/v1/ascend_serving/status"))
     try:
         steps = [(Work(*(s[f] for f in Work._fields)), s["seconds"]) for s in status["steps"]]
         facts = {name: status[name] for name in ("kv_tokens", "block_size", "overlapped")}
+        facts["tensor_parallel_size"] = launched["launch"].get("tensor_parallel_size") or 1
     except (LookupError, TypeError):
         raise UserError(f"{options.url} is not an ascend-serving server. Check --url.") from None
     source = f"fitted to {len(steps)} steps of a real engine"
-    profile = fit_profile(steps, name=options.name, source=source, **facts)
+    try:
+        profile = fit_profile(steps, name=options.name, source=source, **facts)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise UserError(
+            f"A profile cannot describe this server: its {fault['loc'][0]} is {fault['input']}. "
+            f"{fault['msg']}."
+        ) from None
     text = yaml.safe_dump(profile.model_dump(), sort_keys=False, allow_unicode=True)
     if options.output:
         options.output.write_text(text, encoding="utf-8")

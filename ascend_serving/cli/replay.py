@@ -48,6 +48,11 @@ def run(argv: list[str]) -> int:
     if options.rate:
         trace = trace.at_rate(options.rate)
     server = Server(options.url, options.model, options.api_key)
+    if "tenant" in trace.labels and (cause := asyncio.run(server.why_tenants_are_unseen())):
+        workload.warn(
+            f"the split by tenant exists only in this report: {cause}. To test tenants, use our "
+            "scheduler and the operator's key."
+        )
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(
         *columns, console=Console(stderr=True), transient=True, refresh_per_second=2
