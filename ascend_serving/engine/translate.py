@@ -1,5 +1,7 @@
 """vLLM's objects as the policy's plain data."""
 
+import json
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,23 +9,36 @@ from vllm.v1.engine import EngineCoreOutput, FinishReason
 
 from ascend_serving.config.schema import RequestKeys, read_request_keys
 from ascend_serving.scheduler.admission.overload import Refusal
-from ascend_serving.scheduler.job import EVERYONE_ELSE, Job, Target
+from ascend_serving.scheduler.job import EVERYONE_ELSE, Job
 from ascend_serving.scheduler.settings import PolicyName, Settings
 
+# What the server decides travels in a request's `trace_headers`. No client can write there: vLLM
+# copies only `traceparent` and `tracestate` from HTTP.
+_KEYS_HEADER, _CALL_HEADER = "ascend-keys", "ascend-call"
 _REFUSAL_PREFIX = "ascend_serving:"
 _REFUSALS = list(Refusal)
 
 
-def extras_field(request: Any) -> tuple[Any, str]:
-    """The parameters of a request, and their attribute that holds our keys."""
-    if request.sampling_params is not None:
-        return request.sampling_params, "extra_args"
-    return request.pooling_params, "extra_kwargs"
+def keys_header(keys: RequestKeys) -> dict[str, str]:
+    return {_KEYS_HEADER: json.dumps(keys.model_dump(exclude_none=True))}
+
+
+def call_header(call: str, size: int) -> dict[str, str]:
+    return {_CALL_HEADER: f"{call}/{size}"}
+
+
+def claimed_keys(params: Any) -> RequestKeys:
+    """What a request's sampling or pooling parameters say of it."""
+    extras = getattr(params, "extra_args", None) or getattr(params, "extra_kwargs", None)
+    return read_request_keys(extras or {})
 
 
 def keys_of(request: Any) -> RequestKeys:
+    """The keys that the server decided, or in process those that the request claims."""
+    if decided := (request.trace_headers or {}).get(_KEYS_HEADER):
+        return RequestKeys.model_construct(**json.loads(decided))
     try:
-        return read_request_keys(getattr(*extras_field(request)) or {})
+        return claimed_keys(request.sampling_params or request.pooling_params)
     except ValueError:  # a caller went around the input processor; the engine must live
         return RequestKeys()
 
@@ -36,18 +51,22 @@ def make_job(
     tenant = keys.tenant or EVERYONE_ELSE
     default = settings.target_of(tenant)
     urgency = request.priority if settings.higher_first else -request.priority
+    call, _, call_size = (request.trace_headers or {}).get(_CALL_HEADER, "/1").partition("/")
     return Job(
         id=request.request_id,
         arrival=arrival,
         prefill=request.num_tokens,
         max_tokens=request.max_tokens if limited else None,
-        target=Target(
+        target=replace(
+            default,
             ttft=keys.ttft_ms / 1000 if keys.ttft_ms else default.ttft,
             tpot=keys.tpot_ms / 1000 if keys.tpot_ms else default.tpot,
         ),
         lora=request.lora_request.lora_int_id if request.lora_request else None,
         tenant=tenant,
         urgency=urgency if settings.policy is PolicyName.PRIORITY else 0,
+        call=call or None,
+        call_size=int(call_size),
     )
 
 
