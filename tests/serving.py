@@ -8,6 +8,8 @@ import time
 
 import httpx
 
+from tests.models import REAL_MODEL, write_config
+
 
 @contextlib.contextmanager
 def serving(command, log, **options):
@@ -48,3 +50,16 @@ def wait_for(condition, seconds=60):
 def metric(url, name):
     lines = httpx.get(f"{url}/metrics").text.splitlines()
     return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
+
+
+def write_tiny_model(folder):
+    """Random weights behind the real model's tokenizer: every route works, and a step is quick."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
+    tokenizer.save_pretrained(folder)
+    write_config(folder, "Llama", vocab_size=len(tokenizer), hidden_size=64, num_hidden_layers=1)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).save_pretrained(folder)
+    return str(folder)

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import httpx
 import openai
@@ -46,6 +47,11 @@ def waiting(url):
     return metric(url, "ascend_serving:requests_waiting")
 
 
+def engine(url):
+    reply = httpx.get(f"{url}/v1/ascend_serving/status", headers={"x-api-key": "operator"})
+    return reply.json()["engines"][0]
+
+
 class TestWithKeys:
     @pytest.fixture(scope="class")
     @classmethod
@@ -68,7 +74,8 @@ class TestWithKeys:
             cache={"pinned": [{"file": str(folder / "rules.txt")}]},
         )
         secrets = {"ASCEND_SERVING_API_KEYS_FILE": str(folder / "keys"), "VLLM_API_KEY": "operator"}
-        with serving(command, folder / "log", env=os.environ | secrets) as url:
+        switches = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_RESPONSES_API_STORE": "1"}
+        with serving(command, folder / "log", env=os.environ | secrets | switches) as url:
             yield url
         assert not any(key in (folder / "log").read_text() for key in KEYS.values())
 
@@ -143,11 +150,68 @@ class TestWithKeys:
         assert len(queued.result().choices) == 2
 
     def test_a_key_caps_the_priority(self, gold, free, url):
+        before = metric(url, "ascend_serving:preemptions_total")
         with ThreadPoolExecutor() as threads, complete(gold, n=2, **ENDLESS):
-            threads.submit(complete, free, extra_body={"priority": 9})
-            wait_for(
-                lambda: metric(url, 'ascend_serving:requests_waiting{engine="0",reason="seats"')
-            )
+            wait_for(lambda: engine(url)["running"] == 2)
+            answer = threads.submit(complete, free, extra_body={"priority": 9})
+            wait_for(lambda: answer.done() or engine(url)["requests"])
+            assert [request["tenant"] for request in engine(url)["requests"]] == ["free"]
+        assert answer.result().usage.completion_tokens > 0
+        assert metric(url, "ascend_serving:preemptions_total") == before
+
+    def test_each_sample_carries_the_priority(self, gold, free, url):
+        with complete(free, n=2, **ENDLESS):
+            wait_for(lambda: engine(url)["running"] == 2)
+            urgent = ENDLESS | {"extra_body": {"ignore_eos": True, "priority": 9}}
+            with complete(gold, n=2, **urgent):
+                wait_for(lambda: len(engine(url)["requests"]) == 2)
+                wait_for(lambda: {r["tenant"] for r in engine(url)["requests"]} == {"free"}, 10)
+                assert engine(url)["running"] == 2
+
+    def test_the_most_claims_allowed_do_not_lose_the_tenant(self, free, url):
+        def ended():
+            return {name: t["met"] + t["missed"] for name, t in engine(url)["tenants"].items()}
+
+        before, claims = ended(), {"vllm_xargs": {f"key{i}": i for i in range(256)}}
+        complete(free, extra_body=claims)
+        assert ended() == before | {"free": before["free"] + 1}
+        with pytest.raises(openai.BadRequestError, match="this tenant's max_queued is 2"):
+            complete(free, n=3, extra_body=claims)
+
+    def test_a_stored_response_is_its_tenants_own(self, gold, free, url):
+        def respond(client, **options):
+            options = {"input": "A secret", "max_output_tokens": 2} | options
+            return client.responses.create(model=REAL_MODEL, **options)
+
+        done = respond(gold)
+        endless = {"max_output_tokens": 900, "extra_body": {"ignore_eos": True}}
+        with respond(gold, background=True, stream=True, **endless) as events:
+            running = next(events).response
+        for theirs in (done.id, running.id):
+            for attempt in (
+                partial(free.responses.retrieve, theirs),
+                partial(free.responses.retrieve, theirs, stream=True),
+                partial(free.responses.cancel, theirs),
+                partial(respond, free, previous_response_id=theirs),
+                partial(respond, free, extra_body={"request_id": theirs}),
+            ):
+                with pytest.raises(openai.NotFoundError):
+                    attempt()
+        assert gold.responses.cancel(running.id).status == "cancelled"
+        assert respond(gold, previous_response_id=done.id).previous_response_id == done.id
+        for reader in (gold, client_for(url, "operator")):
+            assert reader.responses.retrieve(done.id).output == done.output
+
+    def test_only_the_operators_key_opens_the_operators_routes(self, gold, url):
+        def status(path, key):
+            return httpx.post(url + path, json={}, headers={"x-api-key": key}).status_code
+
+        for path in ("/pause", "/pause/", "/scale_elastic_ep", "/collective_rpc", "/v1/unknown"):
+            assert status(path, KEYS["gold"]) == 403, path
+        with complete(gold, **ENDLESS) as stream:
+            assert status("/pause?clear_cache=false", "operator") == 200
+            assert list(stream)[-1].choices[0].finish_reason == "abort"
+        assert status("/resume", "operator") == 200
 
     @pytest.mark.parametrize(
         ("body", "status"),

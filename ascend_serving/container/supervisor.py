@@ -9,7 +9,7 @@ import subprocess
 import time
 
 _POLL_SECONDS = 0.1
-_EXIT_SECONDS = 3  # after the drain, before the server is killed
+_EXIT_SECONDS = 4  # after the drain, before the server is killed
 _PR_SET_PDEATHSIG = 1
 
 

@@ -82,6 +82,11 @@ async def call_every_engine(client: Any, method: str, *args: Any) -> list[Any]:
     return await asyncio.gather(*calls)
 
 
+def response_not_found(serving: Any, response_id: str) -> Any:
+    """The Responses API's own 404, so that another's id cannot be told from an unknown one."""
+    return serving._make_not_found_error(response_id)
+
+
 def option(parser: Any, flag: str) -> Any:
     """The argparse action behind one of vLLM's flags."""
     return parser._option_string_actions[flag]

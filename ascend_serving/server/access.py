@@ -1,6 +1,7 @@
 """Who is calling, and whether they may."""
 
 import hashlib
+from http import HTTPStatus
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -8,8 +9,9 @@ from starlette.datastructures import Headers
 from ascend_serving.config.api_keys import digest, read_tenant_keys
 from ascend_serving.config.schema import MAX_NAME
 from ascend_serving.engine.caller import Caller
+from ascend_serving.server.audience import Audience
+from ascend_serving.server.failures import Failure
 
-OPEN_ROUTES = ("/health", "/ping", "/metrics")
 _FAIRNESS_HEADER = "x-gateway-inference-fairness-id"
 
 
@@ -21,15 +23,23 @@ class Access:
         self._tenants: dict[bytes, str | None] = dict.fromkeys(map(digest, operator_keys))
         self._tenants.update(read_tenant_keys())
 
-    def check(self, headers: Headers) -> Caller | None:
-        """None if a key is needed and this is none of them."""
+    def admit(self, headers: Headers, audience: Audience) -> Caller:
         if self._tenants:
             scheme, _, key = headers.get("authorization", "").partition(" ")
             # Anthropic's clients send their key in a header of its own.
             key = key.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
             if digest(key) not in self._tenants:
-                return None
+                raise Failure(
+                    HTTPStatus.UNAUTHORIZED,
+                    "This route needs an API key, sent as `Authorization: Bearer KEY`.",
+                )
             if tenant := self._tenants[digest(key)]:
+                if audience is Audience.OPERATOR:
+                    raise Failure(
+                        HTTPStatus.FORBIDDEN,
+                        "A tenant's key does not open this route. Check the path and the method, "
+                        "or use the operator's key (--api-key).",
+                    )
                 return Caller(tenant, by_key=True)
         header = headers.get(_FAIRNESS_HEADER, "").encode("latin-1").decode(errors="replace")
         return Caller(_name(header))

@@ -13,22 +13,28 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 from vllm import envs
 from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
-from vllm.v1.engine.async_llm import AsyncLLM
 
+from ascend_serving.config.api_keys import has_tenant_keys
 from ascend_serving.engine import caller, seams
 from ascend_serving.engine.carrier import launch_of, summary_of
 from ascend_serving.engine.status import read_status
-from ascend_serving.server import refusals, routes
-from ascend_serving.server.access import OPEN_ROUTES, Access, with_body
-from ascend_serving.server.body import BadBody, read_body
+from ascend_serving.server import calls, media, messages, responses, routes, token_route
+from ascend_serving.server.access import Access, with_body
+from ascend_serving.server.audience import Audience, audience_of, route_path
+from ascend_serving.server.body import read_body
+from ascend_serving.server.drain import Drain
+from ascend_serving.server.failures import Failure
 from ascend_serving.server.health import Health
 from ascend_serving.server.metrics import EngineMetrics
 
 # The engine answers between steps. Past this, a scrape gets the figures from before.
 _SCRAPE_WAIT = 1.0
 
-seams.wrap(AsyncLLM, "generate")(refusals.watch_results)
-seams.wrap(AsyncLLM, "encode")(refusals.watch_results)
+calls.install()
+responses.install()
+messages.install()
+token_route.install()
+media.install()
 
 
 @seams.wrap(OpenAIServingCompletion, "create_completion")
@@ -50,14 +56,19 @@ class Middleware:
             except Exception as error:  # uvicorn would take it for an app with no lifespan
                 return await send({"type": "lifespan.startup.failed", "message": str(error)})
             return await self._app(scope, receive, send)
-        path = scope["path"].removeprefix(scope.get("root_path", "")).rstrip("/")
-        if scope["type"] == "http" and (path in OPEN_ROUTES or scope["method"] == "OPTIONS"):
-            return await (await self._open_route(path))(scope, receive, send)
-        return await self._guarded(scope, receive, send)
+        if (audience := audience_of(scope)) is Audience.PUBLIC:
+            return await (await self._open_route(route_path(scope)))(scope, receive, send)
+        with self._drain.waiting_for_call():
+            return await self._guarded(scope, receive, send, audience)
 
     async def _start(self, app: FastAPI) -> None:
         client = self._client = app.state.engine_client
         self._access = Access([k for k in app.state.args.api_key or [envs.VLLM_API_KEY] if k])
+        if has_tenant_keys():
+            caller.require_on(client.input_processor)
+        # Only these two settings mount routes with which the operator aborts requests.
+        self._aborts_are_asked_for = envs.VLLM_SERVER_DEV_MODE or app.state.args.tokens_only
+        self._drain = Drain(client, app.state.server)
         self._health = Health(client)
         config = client.vllm_config
         self._metrics = EngineMetrics(summary_of(config) if launch_of(config) else {})
@@ -87,27 +98,23 @@ class Middleware:
                 )
         return self._app
 
-    async def _guarded(self, scope: Scope, receive: Receive, send: Send) -> None:
-        http = scope["type"] == "http"
-        if (who := self._access.check(Headers(scope=scope))) is None:
-            message = "This route needs an API key, sent as `Authorization: Bearer KEY`."
-            refusal = refusals.error(HTTPStatus.UNAUTHORIZED, message) if http else WebSocketClose()
-            return await refusal(scope, receive, send)
-        scope["headers"] = self._access.for_vllm(scope["headers"])
-        has_body = http and scope["method"] not in ("GET", "HEAD")
-        if has_body:
-            try:
+    async def _guarded(
+        self, scope: Scope, receive: Receive, send: Send, audience: Audience
+    ) -> None:
+        try:
+            who = self._access.admit(Headers(scope=scope), audience)
+            scope["headers"] = self._access.for_vllm(scope["headers"])
+            if scope.get("method", "GET") not in ("GET", "HEAD"):
                 body, receive = await read_body(scope, receive)
-            except ClientDisconnect:
-                return None
-            except BadBody as error:
-                return await refusals.error(error.status, str(error))(scope, receive, send)
-            who = with_body(who, body)
-            del body  # or it would live as long as the request
+                who = with_body(who, body)
+                del body  # or it would live as long as the request
+        except ClientDisconnect:
+            return None
+        except Failure as failure:
+            refusal = failure.response() if scope["type"] == "http" else WebSocketClose()
+            return await refusal(scope, receive, send)
         token = caller.current.set(who)
         try:
-            if has_body:
-                return await refusals.respond(self._app, scope, receive, send)
-            return await self._app(scope, receive, send)
+            return await calls.respond(self._app, scope, receive, send, self._aborts_are_asked_for)
         finally:
             caller.current.reset(token)

@@ -47,9 +47,8 @@ async def status(
     request: Request, request_id: Annotated[str, Query(max_length=256)] = ""
 ) -> dict[str, Any]:
     """Why requests wait, and which limit binds. A tenant's key shows only that tenant's rows."""
-    client, who = _client(request), caller.current.get()
-    tenant = who.tenant if who and who.by_key else None
-    engines = await _answer(read_status(client, tenant, request_id))
+    client = _client(request)
+    engines = await _answer(read_status(client, caller.key_holder(), request_id))
     return {"version": STATUS_VERSION, "launch": summary_of(client.vllm_config), "engines": engines}
 
 

@@ -1,0 +1,76 @@
+"""Why a call fails, in the two forms that clients read: a response, or a stream's last event."""
+
+import json
+from http import HTTPStatus
+from typing import Any
+
+from fastapi.responses import JSONResponse
+from vllm.entrypoints.openai.engine.protocol import GenerationError
+from vllm.entrypoints.serve.utils.error_response import create_error_response
+
+from ascend_serving.scheduler.admission.overload import Refusal
+from ascend_serving.scheduler.settings import Settings
+
+RETRY_AFTER_SECONDS = 5
+_RETRY = {"Retry-After": str(RETRY_AFTER_SECONDS)}
+# Each status's error type, and its headers.
+_KINDS = {
+    HTTPStatus.UNAUTHORIZED: ("AuthenticationError", {"WWW-Authenticate": "Bearer"}),
+    HTTPStatus.FORBIDDEN: ("PermissionDeniedError", {}),
+    HTTPStatus.TOO_MANY_REQUESTS: ("RateLimitError", _RETRY),
+    HTTPStatus.INTERNAL_SERVER_ERROR: ("InternalServerError", {}),
+    HTTPStatus.SERVICE_UNAVAILABLE: ("ServiceUnavailableError", _RETRY),
+}
+_REFUSALS = {
+    Refusal.QUEUE_FULL: (
+        HTTPStatus.TOO_MANY_REQUESTS,
+        "The server's queue is full (max_queued_requests or max_queued_tokens). Retry later.",
+    ),
+    Refusal.TENANT_QUEUE_FULL: (
+        HTTPStatus.TOO_MANY_REQUESTS,
+        "This tenant's queue is full (max_queued). Retry later.",
+    ),
+    Refusal.WAITED_TOO_LONG: (
+        HTTPStatus.SERVICE_UNAVAILABLE,
+        "The request waited past max_wait_ms without starting. Retry later.",
+    ),
+    Refusal.NEVER_FITS: (
+        HTTPStatus.BAD_REQUEST,
+        "The request does not fit in this server's KV cache. Shorten the prompt or max_tokens.",
+    ),
+}
+
+
+class Failure(GenerationError):
+    """vLLM's routes take a `GenerationError` as expected, and end without logging a traceback."""
+
+    def __init__(self, status: HTTPStatus, message: str) -> None:
+        super().__init__(message)
+        self.status_code = status
+        self._kind, self._headers = _KINDS.get(status, ("BadRequestError", {}))
+
+    def _body(self) -> dict[str, Any]:
+        return create_error_response(str(self), self._kind, self.status_code).model_dump()
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self._body(), self.status_code, self._headers)
+
+    def event(self) -> bytes:
+        """OpenAI's clients raise on the `error` field, and Anthropic's on the event's name."""
+        body = self._body()
+        data = {"type": "error", "message": body["error"]["message"], **body}
+        return f"event: error\ndata: {json.dumps(data)}\n\n".encode()
+
+
+def refused(refusal: Refusal, choices: int, tenant: str, settings: Settings) -> Failure:
+    if refusal is not Refusal.TOO_MANY_CHOICES:
+        return Failure(*_REFUSALS[refusal])
+    most, limit = min(
+        (settings.tenant(tenant).max_queued, "this tenant's max_queued"),
+        (settings.queue.requests, "the server's max_queued_requests"),
+    )
+    return Failure(
+        HTTPStatus.BAD_REQUEST,
+        f"The request asks for {choices} choices (its prompts times n), but {limit} is "
+        f"{most:.0f}. Split it into smaller requests.",
+    )
