@@ -13,8 +13,9 @@ import shutil
 import subprocess
 import sys
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,20 @@ KEYS = {
 LINE = ["--max-model-len", "4096", "--max-num-seqs", "32", "--kv-cache-memory-bytes", "200M"]
 LINE += ["--additional-config", json.dumps({"ascend_scheduler_config": KEYS})]
 MEMORY_SLACK = 1.03
+ROUTER = "vllm-router==0.1.17"
+REPLICA_SEATS, SESSIONS = 4, 12
+REPLICA_KEYS = {
+    "enabled": True,
+    "chunked_prefill_enabled": True,
+    "overload": {"max_wait_ms": 1000},
+    "tenants": {"a": {"max_queued": REPLICA_SEATS}},
+}
+# One layer of random weights, so that two replicas fit on a small machine.
+REPLICA_LINE = ["--load-format", "dummy", "--hf-overrides", '{"num_hidden_layers": 1}']
+REPLICA_LINE += ["--max-num-seqs", REPLICA_SEATS, "--kv-cache-memory-bytes", "200M"]
+REPLICA_LINE += ["--additional-config", json.dumps({"ascend_scheduler_config": REPLICA_KEYS})]
+API_KEY = "key-of-a"  # only the router's replicas ask for it
+HTTP = httpx.Client(headers={"authorization": f"Bearer {API_KEY}"}, timeout=120)
 failures = []
 
 
@@ -62,7 +77,7 @@ def succeeds(words: list[str], log: str) -> bool:
 
 
 def engine_status(running: Service) -> dict[str, Any]:
-    return httpx.get(f"{running.url}/v1/ascend_serving/status", timeout=60).json()["engines"][0]
+    return HTTP.get(f"{running.url}/v1/ascend_serving/status").json()["engines"][0]
 
 
 def check_soak(running: Service, minutes: float) -> None:
@@ -205,37 +220,119 @@ def check_client(running: Service) -> None:
     return check(totals["successful"] == 30 and not totals["errored"], f"guidellm: {totals}")
 
 
-def check_router(first: Service) -> None:
-    def ask(url: str, session: int) -> int:
-        body = {"model": MODEL, "prompt": "a", "max_tokens": 1}
-        headers = {"x-session-id": f"session-{session}"}
-        return httpx.post(
-            f"{url}/v1/completions", json=body, headers=headers, timeout=120
-        ).status_code
+def router_line(port: int, replicas: list[Service]) -> list[str]:
+    """The manual's own line, moved to loopback. The last value of a flag wins."""
+    manual = (ROOT / "docs/deployment.md").read_text().replace("\\\n", "")
+    (line,) = re.findall("^vllm-router .*", manual, re.M)
+    words = [*line.split(), "--host", "127.0.0.1", "--port", port]
+    words += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
+    return tool(ROUTER, *words, "--worker-urls", *(replica.url for replica in replicas))
 
-    def served(replica: Service) -> int:
-        return sum(t["met"] + t["missed"] for t in engine_status(replica)["tenants"].values())
 
-    def line(port: int) -> list[str]:
-        words = ["--host", "127.0.0.1", "--port", port, "--policy", "consistent_hash"]
-        words += ["--cb-failure-threshold", 3]
-        words += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
-        return tool("vllm-router", "vllm-router", *words, "--worker-urls", first.url, second.url)
+def ask(target: Service, session: int | None = None, **fields: Any) -> httpx.Response:
+    headers = {} if session is None else {"x-session-id": f"session-{session}"}
+    body = {"model": MODEL, "prompt": "a", "max_tokens": 1, "ignore_eos": True} | fields
+    return HTTP.post(f"{target.url}/v1/completions", json=body, headers=headers)
 
-    with (
-        server(LINE, RESULTS / "second.log") as second,
-        service(line, RESULTS / "router.log") as router,
-    ):
-        turns = []
-        for session in range(12):
-            before = served(second)
-            assert [ask(router.url, session) for _ in range(4)] == [200] * 4
-            turns.append(served(second) - before)
-        check(set(turns) == {0, 4}, f"of each session's 4 turns, the second replica served {turns}")
-        for member in second.family:
+
+def endless(target: Service, **fields: Any) -> AbstractContextManager[httpx.Response]:
+    body = {"model": MODEL, "prompt": "a", "max_tokens": 8000, "ignore_eos": True, "stream": True}
+    return HTTP.stream("POST", f"{target.url}/v1/completions", json=body | fields)
+
+
+def served(replica: Service) -> int:
+    return sum(t["met"] + t["missed"] for t in engine_status(replica)["tenants"].values())
+
+
+def running_on(replicas: list[Service]) -> list[int]:
+    time.sleep(1)  # for the requests that were closed to leave
+    return [engine_status(replica)["running"] for replica in replicas]
+
+
+def check_spread(router: Service, replicas: list[Service]) -> None:
+    with ExitStack() as stack:
+        on_first = []
+        for _ in range(6):
+            before = engine_status(replicas[0])["running"]
+            stream = stack.enter_context(endless(router))
+            if engine_status(replicas[0])["running"] > before:
+                on_first.append(stream)
+        check((spread := running_on(replicas)) == [3, 3], f"six streams run as {spread}")
+        for stream in on_first:
+            stream.close()
+        running_on(replicas)
+        for _ in range(3):
+            stack.enter_context(endless(router))
+        spread = running_on(replicas)
+        check(spread == [3, 3], f"one replica's three end, and three more make it {spread}")
+    running_on(replicas)
+
+
+def check_sessions(router: Service, replicas: list[Service]) -> None:
+    """Idle replicas tie, so half of the sessions begin while the router's first choice is busy."""
+    with endless(router):
+        for session in range(0, SESSIONS, 2):
+            ask(router, session).raise_for_status()
+    running_on(replicas)
+    turns = []
+    for session in range(SESSIONS):
+        before = served(replicas[1])
+        for _ in range(4):
+            ask(router, session).raise_for_status()
+        turns.append(served(replicas[1]) - before)
+    check(set(turns) == {0, 4}, f"of each session's 4 turns, the second replica served {turns}")
+
+
+def check_refusals(router: Service, replicas: list[Service]) -> None:
+    """The first replica is filled behind the router's back, so that it looks idle."""
+    busy = replicas[0]
+    for reason, choices in (("waited_too_long", 1), ("tenant_queue_full", REPLICA_SEATS)):
+        before, replies = engine_status(busy)["rejected"].get(reason, 0), []
+        with endless(busy, n=REPLICA_SEATS), ThreadPoolExecutor(SESSIONS) as threads:
+            for session in range(SESSIONS):
+                if choices > 1:  # one request in the queue leaves no room for all of them
+                    threads.submit(ask, busy)
+                    time.sleep(0.4)
+                replies.append(ask(router, session, n=choices).status_code)
+        refused = engine_status(busy)["rejected"].get(reason, 0) - before
+        check(
+            refused and set(replies) == {200},
+            f"one replica refuses {refused} as {reason}, and clients get {Counter(replies)}",
+        )
+        running_on(replicas)
+
+
+def check_overload(router: Service, replicas: list[Service]) -> None:
+    def ending(_: int) -> str:
+        reply = ask(router, max_tokens=100)
+        from_a_replica = "Retry later" in reply.text and "Retry-After" in reply.headers
+        return str(reply.status_code) if reply.is_success or from_a_replica else reply.text[:80]
+
+    with ThreadPoolExecutor(12 * REPLICA_SEATS) as threads:
+        endings = Counter(threads.map(ending, range(400)))
+    shed = [engine_status(replica)["rejected"] for replica in replicas]
+    proper = "200" in endings and {"200"} < set(endings) <= {"200", "429", "503"}
+    check(proper, f"48 clients for 8 seats get {dict(endings)}; the replicas refused {shed}")
+    with endless(router), endless(router):
+        spread = running_on(replicas)
+    check(spread == [1, 1], f"straight afterwards, two streams run as {spread}")
+
+
+def check_router() -> None:
+    keys = {"ASCEND_SERVING_API_KEYS": f"a: {API_KEY}"}
+    with ExitStack() as stack:
+        replicas = [
+            stack.enter_context(server(REPLICA_LINE, RESULTS / f"replica-{name}.log", **keys))
+            for name in "ab"
+        ]
+        log = RESULTS / "router.log"
+        router = stack.enter_context(service(lambda port: router_line(port, replicas), log))
+        for section in (check_spread, check_sessions, check_refusals, check_overload):
+            section(router, replicas)
+        for member in replicas[1].family:
             member.kill()
-        statuses = [ask(router.url, session) for session in range(12)]
-        check(set(statuses) == {200}, f"with that replica killed: {statuses}")
+        statuses = Counter(ask(router, session).status_code for session in range(SESSIONS))
+        check(set(statuses) == {200}, f"with one replica killed, clients get {statuses}")
 
 
 def main() -> None:
@@ -247,7 +344,7 @@ def main() -> None:
     if "prometheus" in only and not (shutil.which("prometheus") and "soak" in only):
         parser.error("the prometheus check needs `prometheus` on PATH, and the soak's traffic")
     RESULTS.mkdir(exist_ok=True)
-    if only - {"steps"}:
+    if only - {"router", "steps"}:
         with server(LINE, RESULTS / "server.log") as running:
             with ExitStack() as stack:
                 prometheus = "prometheus" in only and stack.enter_context(prometheus_for(running))
@@ -255,13 +352,11 @@ def main() -> None:
                     check_soak(running, options.minutes)
                 if prometheus:
                     check_queries(prometheus)
-            for name, section in (
-                ("fuzz", check_fuzz),
-                ("client", check_client),
-                ("router", check_router),
-            ):
+            for name, section in (("fuzz", check_fuzz), ("client", check_client)):
                 if name in only:
                     section(running)
+    if "router" in only:
+        check_router()
     if "steps" in only:
         done = subprocess.run([sys.executable, "-m", "tests.chaos", "1000000"], cwd=ROOT)
         check(not done.returncode, "a million simulated steps")

@@ -47,12 +47,15 @@ def free_port() -> int:
 
 @contextlib.contextmanager
 def service(
-    line: Callable[[int], list[Any]], log: Path, probe: str = "/health"
+    line: Callable[[int], list[Any]], log: Path, probe: str = "/health", **variables: str
 ) -> Iterator[Service]:
     """`line` gives the command for a port."""
     port, started = free_port(), time.monotonic()
     url, words = f"http://127.0.0.1:{port}", list(map(str, line(port)))
-    with log.open("w") as file, subprocess.Popen(words, stdout=file, stderr=file) as process:
+    with (
+        log.open("w") as file,
+        subprocess.Popen(words, stdout=file, stderr=file, env=os.environ | variables) as process,
+    ):
         try:
             while not is_up(url + probe):
                 if process.poll() is not None or time.monotonic() - started > START_LIMIT:
@@ -64,9 +67,11 @@ def service(
             process.terminate()
 
 
-def server(flags: list[str], log: Path) -> contextlib.AbstractContextManager[Service]:
+def server(
+    flags: list[str], log: Path, **variables: str
+) -> contextlib.AbstractContextManager[Service]:
     line = [*COMMAND, "serve", MODEL, "--host", "127.0.0.1", *flags]
-    return service(lambda port: [*line, "--port", port], log)
+    return service(lambda port: [*line, "--port", port], log, **variables)
 
 
 def is_up(url: str) -> bool:
