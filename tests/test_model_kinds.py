@@ -4,8 +4,6 @@ import json
 import socket
 
 import pytest
-import transformers
-from packaging.version import Version
 
 from ascend_serving.cli.check import check_line
 from ascend_serving.ops.device import Device
@@ -14,24 +12,18 @@ from tests.model_kinds import KINDS, write_kind
 from tests.models import write_config
 
 ENGINE = CHUNKING | {"constraints": "engine"}
-reads_gemma_4 = pytest.mark.xfail(
-    Version(transformers.__version__) >= Version("5.15"),
-    reason="needs transformers<5.15",
-    strict=True,
-)
 
 
 def check(model, *args, **kwargs):
     return check_line([model, *line(*args, **kwargs)], Device.NPU)
 
 
-@pytest.mark.parametrize("kind", ["glm5", pytest.param("gemma4_text", marks=reads_gemma_4)])
+@pytest.mark.parametrize("kind", ["glm5", "gemma4_text"])
 def test_models_that_need_transformers_5_are_accepted(tmp_path, kind):
     result = check(write_kind(tmp_path, kind), "@chat", 4096)
     assert (result["errors"], result["chunked_prefill"]) == ([], True)
 
 
-@reads_gemma_4
 def test_gemma_4_keeps_its_images_whole(tmp_path):
     model = write_kind(tmp_path, "gemma4")
     assert check(model, {S: ON}, 2048)["buffer_tokens"] == 8192
