@@ -15,11 +15,13 @@ from torch.nn.functional import scaled_dot_product_attention
 _MAX_PADDING_TOKENS = 256
 # Bounds the gathered copy, so that it is still in the processor's cache when it is read.
 _MAX_GROUP_TOKENS = 4096
+# A prompt attends in tiles, so that its mask does not grow with the square of its length.
+_TILE_TOKENS = 256
 
 
 @dataclass(frozen=True)
 class Group:
-    """Sequences that attend in one call: several decodes, or one prompt chunk."""
+    """Sequences that attend in one call: several decodes, or one tile of a prompt."""
 
     rows: Tensor | slice
     blocks: Tensor  # [sequences, blocks]
@@ -36,12 +38,13 @@ def lay_out(
 ) -> list[Group]:
     """Sequence i has the queries in `query_starts[i:i + 2]`: the last of its `lengths[i]`."""
 
-    def group(rows: Tensor | slice, members: list[int], positions: Tensor) -> Group:
-        blocks = block_table[members, : -(-lengths[members[0]] // block_size)]
-        distance = positions.unsqueeze(-1) - torch.arange(blocks.shape[1] * block_size)
+    def blocks(members: list[int], length: int) -> Tensor:
+        return block_table[members, : -(-length // block_size)]
+
+    def mask(positions: Tensor, length: int) -> Tensor:
+        distance = positions.unsqueeze(-1) - torch.arange(length)
         hidden = distance < 0 if window is None else (distance < 0) | (distance >= window)
-        mask = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
-        return Group(rows, blocks, mask)
+        return torch.zeros(hidden.shape, dtype=_working(dtype)).masked_fill_(hidden, -torch.inf)
 
     groups, decodes = [], []
     for i, length in enumerate(lengths):
@@ -49,12 +52,26 @@ def lay_out(
         if end - start == 1:
             decodes.append(i)
         elif end > start:
-            groups.append(group(slice(start, end), [i], torch.arange(length - end + start, length)))
+            # An earlier tile's mask is a corner of the last tile's, so they share its memory.
+            last = mask(torch.arange(length - min(_TILE_TOKENS, end - start), length), length)
+            for stop in range(end, start, -_TILE_TOKENS):
+                first, later = max(start, stop - _TILE_TOKENS), end - stop
+                corner = last[first - stop :, later:]
+                groups.append(Group(slice(first, stop), blocks([i], length - later), corner))
     for members in _by_length(decodes, lengths):
-        rows = torch.tensor([query_starts[i] for i in members])
-        last = torch.tensor([lengths[i] - 1 for i in members])
-        groups.append(group(rows, members, last.view(-1, 1, 1)))
+        rows, longest = torch.tensor([query_starts[i] for i in members]), lengths[members[0]]
+        positions = torch.tensor([lengths[i] - 1 for i in members]).view(-1, 1, 1)
+        groups.append(Group(rows, blocks(members, longest), mask(positions, longest)))
     return groups
+
+
+def _working(dtype: torch.dtype) -> torch.dtype:
+    """The precision of the sums, whose order depends on how a prompt is cut into steps.
+
+    Even in fp32 that order now and then changes how a result rounds to 16 bits. Later layers
+    magnify the change until a token differs. In fp64 it is too small to reach the rounding.
+    """
+    return torch.float64 if dtype.itemsize == 2 else dtype
 
 
 def _by_length(sequences: list[int], lengths: Sequence[int]) -> Iterator[list[int]]:
@@ -82,17 +99,19 @@ def paged_attention(
     """Fill `out`. It and `query` are `[tokens, heads, head_size]`."""
     kv_heads, head_size = cache.shape[-2:]
     for group in groups:
-        sequences = group.blocks.shape[0]
+        sequences, length, working = len(group.blocks), group.mask.shape[-1], group.mask.dtype
         gathered = cache.index_select(0, group.blocks.view(-1))
-        key, value = gathered.view(sequences, -1, 2, kv_heads, head_size).permute(2, 0, 3, 1, 4)
+        gathered = gathered.view(sequences, -1, 2, kv_heads, head_size)[:, :length].to(working)
+        key, value = gathered.permute(2, 0, 3, 1, 4)
+        queries = query[group.rows].to(working)
         if isinstance(group.rows, slice):
-            queries = query[group.rows].transpose(0, 1).unsqueeze(0)
+            queries = queries.transpose(0, 1).unsqueeze(0)
             result = scaled_dot_product_attention(
                 queries, key, value, group.mask, scale=scale, enable_gqa=True
             )
             out[group.rows] = result[0].transpose(0, 1)
         else:
             # Heads that share a KV head pose as its queries, so that it is read once.
-            queries = query.index_select(0, group.rows).view(sequences, kv_heads, -1, head_size)
+            queries = queries.view(sequences, kv_heads, -1, head_size)
             result = scaled_dot_product_attention(queries, key, value, group.mask, scale=scale)
-            out.index_copy_(0, group.rows, result.reshape(sequences, -1, head_size))
+            out.index_copy_(0, group.rows, result.reshape(sequences, -1, head_size).to(out.dtype))

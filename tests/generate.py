@@ -1,4 +1,4 @@
-"""Generate greedily in each scheduler mode on the real engine, and print the tokens as JSON.
+"""Run jobs on the real engine, one engine after another, and save their results as JSON.
 
 A program, so that an engine's patches to torch stay out of the test process.
 """
@@ -6,9 +6,13 @@ A program, so that an engine's patches to torch stay out of the test process.
 import json
 import os
 import sys
+import traceback
+from pathlib import Path
+from unittest.mock import patch
 
 from tests.prompts import NEW_TOKENS, PROMPTS
 
+JOB_STARTS = "=== next job ==="
 CHUNKED = {"chunked_prefill_enabled": True, "chunk_size": 48, "constraints": "engine"}
 MODES = {
     "whole": {},
@@ -18,16 +22,23 @@ MODES = {
 }
 
 
-def generate(model, mode, **options):
+def greedy(llm):
     from vllm import SamplingParams
 
+    params = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True)
+    outputs = llm.generate([{"prompt_token_ids": p} for p in PROMPTS], params, use_tqdm=False)
+    return {"tokens": [list(output.outputs[0].token_ids) for output in outputs]}
+
+
+def run(model, mode, work="greedy", **options):
     from ascend_serving import LLM
+    from tests import sampled_requests
 
     if mode == "preempting":
-        options["num_gpu_blocks_override"] = 9
+        options.setdefault("num_gpu_blocks_override", 9)
     llm = LLM(
         model,
-        skip_tokenizer_init=True,
+        skip_tokenizer_init="tokenizer" not in options,
         max_model_len=256,
         max_num_seqs=8,
         kv_cache_memory_bytes=1 << 27,
@@ -35,26 +46,31 @@ def generate(model, mode, **options):
         **options,
     )
     engine = llm.llm_engine.engine_core.engine_core
-    schedule, preempted = engine.scheduler.schedule, []
+    schedule, preempted, drafts = engine.scheduler.schedule, [], []
 
     def watched():
         output = schedule()
         preempted.extend(output.preempted_req_ids)
+        drafts.extend(output.scheduled_spec_decode_tokens.values())
         return output
 
     engine.scheduler.schedule = watched
-    params = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True)
-    outputs = llm.generate([{"prompt_token_ids": p} for p in PROMPTS], params, use_tqdm=False)
-    result = {
-        "tokens": [list(output.outputs[0].token_ids) for output in outputs],
-        "preemptions": len(preempted),
-        "overlapped": engine.batch_queue is not None,
-    }
-    engine.shutdown()
-    return result
+    try:
+        result = greedy(llm) if work == "greedy" else getattr(sampled_requests, work)(llm)
+    finally:
+        engine.shutdown()
+    return result | {"preemptions": len(preempted), "drafts": len(drafts)}
+
+
+def attempt(environment=(), **job):
+    print(JOB_STARTS, flush=True)
+    try:
+        with patch.dict(os.environ, environment):
+            return run(**job)
+    except Exception:  # One job's failure must not hide the others' results.
+        return {"failure": traceback.format_exc()}
 
 
 if __name__ == "__main__":
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    jobs = json.loads(sys.argv[1])
-    print(json.dumps([generate(model, mode, **options) for model, mode, options in jobs]))
+    Path(sys.argv[2]).write_text(json.dumps([attempt(**job) for job in json.loads(sys.argv[1])]))

@@ -25,11 +25,11 @@ def write_config(folder, family="Qwen2", **changes):
     return str(folder)
 
 
-def write_model(folder, family):
+def write_model(folder, family, **changes):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    config = AutoConfig.from_pretrained(write_config(folder, family))
+    config = AutoConfig.from_pretrained(write_config(folder, family, **changes))
     AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder)
     return str(folder)

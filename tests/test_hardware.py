@@ -7,7 +7,7 @@ from ascend_serving.ops.device import Device
 from ascend_serving.ops.registry import implementation
 from tests.models import write_model
 from tests.op_cases import assert_agrees, assert_compiles, each_case, each_op
-from tests.test_generation import reference, run_engine
+from tests.test_generation import reference, run_engines
 
 pytestmark = pytest.mark.parametrize(
     "card",
@@ -40,9 +40,10 @@ def test_ops_survive_graph_capture(card, case):
 
 def test_a_short_generation(card, tmp_path, pytestconfig):
     model = write_model(tmp_path, "Qwen2")
-    jobs = [(model, "slo", {"dtype": "float16"})]
-    (result,), log = run_engine(jobs, pytestconfig.rootpath)
-    assert f"Ops on {card}" in log and "failed its self-check" not in log
+    job = {"model": model, "mode": "slo", "dtype": "float16"}
+    jobs = {card: job | {"environment": {"ASCEND_SERVING_OPS": "on"}}}
+    result = run_engines(jobs, pytestconfig.rootpath, tmp_path)(card)
+    assert f"Ops on {card}" in result["log"] and "failed its self-check" not in result["log"]
     # Half precision drifts from fp32 at some point, so compare how the answers begin.
     pairs = zip(result["tokens"], reference(model), strict=True)
     assert sum(ours[:3] == theirs[:3] for ours, theirs in pairs) >= 5

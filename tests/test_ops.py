@@ -52,7 +52,7 @@ def test_rope_is_a_complex_rotation(neox):
 @pytest.mark.parametrize("window", [None, 20])
 def test_paged_attention_matches_dense_attention(window):
     torch.manual_seed(0)
-    block, batch = 16, [(1, 1), (1, 700), (30, 30), (1, 33), (9, 100), (1, 16), (1, 690)]
+    block, batch = 16, [(1, 1), (1, 700), (30, 30), (1, 33), (600, 650), (1, 16), (1, 690)]
     cache = torch.randn(400, block, 2, 2, 8)
     table = torch.randperm(400)[: 50 * len(batch)].view(len(batch), 50).int()
     queries, expected, starts = [], [], [0]
@@ -77,7 +77,21 @@ def test_paged_attention_matches_dense_attention(window):
     out = torch.empty(starts[-1], 6, 8)
     paged_attention(torch.cat(queries), cache, groups, 0.3, out)
     torch.testing.assert_close(out, torch.cat(expected))
-    assert len(groups) == 4  # two chunks, the long decodes and the short ones
+    assert len(groups) == 6  # a chunk, three tiles of another, the long decodes and the short ones
+
+
+def test_attention_in_16_bits_is_the_same_however_the_prompt_is_cut():
+    torch.manual_seed(0)
+    cache, query = torch.randn(19, 32, 2, 2, 64).bfloat16(), torch.randn(600, 4, 64).bfloat16()
+
+    def attend(step):
+        out = torch.empty_like(query)
+        for end in range(step, len(query) + 1, step):
+            groups = lay_out([0, step], [end], torch.arange(19)[None], 32, query.dtype)
+            paged_attention(query[end - step : end], cache, groups, 0.125, out[end - step : end])
+        return out
+
+    assert torch.equal(attend(600), attend(50)) and torch.equal(attend(600), attend(1))
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ from typing import Any
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
-from ascend_serving.engine import seams
-from ascend_serving.engine.carrier import launch_of
+from ascend_serving.engine import request_guards, seams, worker_seams
 from ascend_serving.engine.coverage import SWITCH, left_to_vendor, switched_off
+from ascend_serving.engine.scope import is_switched_on
 from ascend_serving.ops.device import Device
 
 logger = init_logger("vllm.ascend_serving")
@@ -23,17 +23,16 @@ def install() -> None:
 
     WorkerWrapperBase.load_model = _load_model
     seams.wrap(VllmConfig, "compute_hash")(_compute_hash)
+    request_guards.install()
 
 
 def _load_model(wrapper: Any, *args: Any, **kwargs: Any) -> None:
     wrapper.worker.load_model(*args, **kwargs)
     config = wrapper.vllm_config
     placement.clear()
-    # Our CPU platform has no other ops of its own, so it uses ours under any scheduler.
-    if launch_of(config) is None and not type(current_platform).__module__.startswith(
-        "ascend_serving"
-    ):
+    if not is_switched_on(config):
         return
+    worker_seams.check(worker_seams.ON_EVERY_DEVICE)
     if switched_off():
         logger.info("%s is off: the vendor's layers run.", SWITCH)
         return

@@ -34,6 +34,8 @@ class TorchCpuPlatform(CpuPlatform):
         from ascend_serving.engine import seams
 
         seams.inspect_models_in_process()
+        # That runner is written in Triton, and vLLM prefers it wherever Triton seems usable.
+        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
 
     @classmethod
     def inference_mode(cls) -> Any:

@@ -8,7 +8,9 @@ from torch import Tensor
 from vllm.distributed import get_pp_group
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from ascend_serving.engine import seams
+from ascend_serving.engine import seams, worker_seams
+from ascend_serving.engine.cpu.runner import TorchCpuRunner
+from ascend_serving.engine.cpu.sampling import per_draft, verify_drafts
 
 
 def _map_slots(
@@ -30,8 +32,21 @@ def _pack_weights(layer: Any) -> None:
     layer.cpu_linear = lambda x, weight, bias: multiply(x, packed, bias, "none", [], "")
 
 
+def _require_kernels_for(speculation: Any) -> None:
+    if speculation and (
+        speculation.method != "ngram" or speculation.rejection_sample_method == "synthetic"
+    ):
+        raise NotImplementedError(
+            'The CPU platform speculates only with "method": "ngram", at its true acceptance '
+            "rate. Change --speculative-config, or use an accelerator."
+        )
+
+
 class TorchCpuWorker(CPUWorker):
     def init_device(self) -> None:
+        _require_kernels_for(self.speculative_config)
+        worker_seams.check(worker_seams.ON_THE_CPU)
+        worker_seams.use_on_cpu(TorchCpuRunner, per_draft, verify_drafts)
         # vLLM compiles parts of its sampler, which would stall a request and need a C++ compiler.
         torch.compiler.set_stance("force_eager")
         if "OMP_NUM_THREADS" not in os.environ:
