@@ -18,6 +18,9 @@ COPY scripts/entrypoint /usr/local/bin/entrypoint
 # Without its dependencies: the image has all that serving needs, and its torch must stay.
 RUN python3 -m pip install --no-cache-dir --no-deps /tmp/source && rm -r /tmp/source
 
+# The base image sets these only in root's .bashrc. The loader finds jemalloc by its bare name.
+ENV LD_PRELOAD=libjemalloc.so.2 LD_LIBRARY_PATH=${LD_LIBRARY_PATH}:/usr/local/lib
+
 USER 1000:100
 ENV HOME=/home/ma-user
 WORKDIR /home/ma-user

@@ -76,10 +76,23 @@ def test_the_model_is_found_below_the_mount_unless_there_are_several(tmp_path):
         find_model(tmp_path)
 
 
+def test_canns_scripts_load_as_in_the_vendors_image_and_see_none_of_our_flags(tmp_path):
+    folders = ("ascend-toolkit", "cann-9.1.0/share/info/ascendnpu-ir/bin", "nnal/atb")
+    for folder in folders:
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "set_env.sh").write_text(f'export LOADED="$LOADED""{folder}($*) "')
+    (tmp_path / "python3").write_text('#!/bin/sh\necho "$LOADED$*"')
+    (tmp_path / "python3").chmod(0o755)
+    variables = {"ASCEND_ROOT": str(tmp_path), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    printed = subprocess.check_output([ENTRY, "--port=2"], env=variables, text=True)
+    loaded = "{}() {}() {}(--cxx_abi=1)".format(*folders)
+    assert printed == f"{loaded} -m ascend_serving.container --port=2\n"
+
+
 @pytest.fixture
 def environment(tmp_path):
     (tmp_path / "cann/nnal/atb").mkdir(parents=True)
-    (tmp_path / "cann/nnal/atb/set_env.sh").write_text('export SERVED_MODEL_NAME="sourced$1$UNSET"')
+    (tmp_path / "cann/nnal/atb/set_env.sh").write_text('export SERVED_MODEL_NAME="sourced$UNSET"')
     return os.environ | {
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "MODEL_PATH": snapshot_download(
