@@ -3,9 +3,7 @@
 Run `python -m ops.benchmark` from the checkout. It needs only torch and triton, and a GPU.
 """
 
-import statistics
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -19,22 +17,6 @@ from .selfcheck import Case, qwen_cases, self_check
 _TOKENS = (1, 16, 256, 1024, 4096, 16384)
 _LARGE = 4096
 _BANDWIDTH_TARGET = 0.85
-_CALLS = 20
-_ROUNDS = 7
-
-
-def seconds_per_call(call: Callable[[], Any], device: str) -> float:
-    """The median of several rounds, launch overhead included."""
-    synchronize = torch.get_device_module(device).synchronize
-    rounds = []
-    for _ in range(_ROUNDS):
-        synchronize()
-        start = time.perf_counter()
-        for _ in range(_CALLS):
-            call()
-        synchronize()
-        rounds.append((time.perf_counter() - start) / _CALLS)
-    return statistics.median(rounds)
 
 
 def bytes_moved(case: Case, tokens: int) -> int:

@@ -12,6 +12,10 @@ DEVICE_FILES = Path("/dev")
 _NPU_CONTROL_FILES = ("davinci_manager", "devmm_svm", "hisi_hdc")
 # Each pair must agree in its major and minor version.
 NPU_PAIRS = (("torch", "torch-npu"), ("vllm", "vllm-ascend"))
+PACKAGES = (
+    "ascend-serving", "vllm", "torch", "transformers", "triton",
+    "vllm-ascend", "torch-npu", "triton-ascend",
+)  # fmt: skip
 
 
 class Device(str, Enum):

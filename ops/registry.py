@@ -37,7 +37,6 @@ def _load(device: Device) -> None:
     """Register as torch ops whatever `torch.compile` could not trace through."""
     if device is Device.NPU:
         import_module("torch_npu")
-        _define(f"rope_npu{_ROPE} -> (Tensor, Tensor)", rotary.rotate_with_atb, _like_query_and_key)
     elif device is Device.CUDA:
         from . import kernels
 

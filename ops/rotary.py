@@ -8,6 +8,9 @@ pairs element i with i + half, otherwise neighbours pair up. The inputs are not 
 import torch
 from torch import Tensor
 
+# `npu_mrope` takes only rows of angles that are a multiple of this many bytes long.
+_MROPE_ALIGNMENT = 64
+
 
 def rope(
     positions: Tensor, query: Tensor, key: Tensor, cos_sin: Tensor, head_size: int, neox: bool
@@ -28,30 +31,29 @@ def rope(
 def rope_npu(
     positions: Tensor, query: Tensor, key: Tensor, cos_sin: Tensor, head_size: int, neox: bool
 ) -> tuple[Tensor, Tensor]:
-    return torch.ops.ascend_serving.rope_npu(positions, query, key, cos_sin, head_size, neox)
+    """Neither op here needs ATB, which the A5 lacks."""
+    if len(positions) == 0:
+        return torch.empty_like(query), torch.empty_like(key)
+    width, mode = cos_sin.shape[-1], "half" if neox else "interleave"
+    if width * cos_sin.dtype.itemsize % _MROPE_ALIGNMENT == 0:
+        # One launch looks up the angles and turns both tensors. `npu_apply_rotary_pos_emb` would
+        # need the angles gathered and widened first, in every layer.
+        return torch.ops.npu.npu_mrope(
+            positions, query, key, cos_sin, head_size, mrope_section=[0, 0, 0], rotary_mode=mode
+        )
+
+    angles = cos_sin.index_select(0, positions)[None, :, None].chunk(2, dim=-1)
+    cos, sin = (torch.cat((x, x), dim=-1) if neox else x.repeat_interleave(2, -1) for x in angles)
+
+    def turn(x: Tensor) -> Tensor:
+        heads = x.unflatten(-1, (-1, head_size))
+        turned = torch.ops.npu.npu_rotary_mul(heads[None, ..., :width], cos, sin, mode)[0]
+        return torch.cat((turned, heads[..., width:]), dim=-1).flatten(1)
+
+    return turn(query), turn(key)
 
 
 def rope_cuda(
     positions: Tensor, query: Tensor, key: Tensor, cos_sin: Tensor, head_size: int, neox: bool
 ) -> tuple[Tensor, Tensor]:
     return torch.ops.ascend_serving.rope(positions, query, key, cos_sin, head_size, neox)
-
-
-def rotate_with_atb(
-    positions: Tensor, query: Tensor, key: Tensor, cos_sin: Tensor, head_size: int, neox: bool
-) -> tuple[Tensor, Tensor]:
-    """The body of `rope_npu`. The NPU's op works in place, on dense and wholly rotary heads."""
-    import torch_npu
-
-    width = cos_sin.shape[-1]
-    dense = torch.contiguous_format
-    results = [x.clone(memory_format=dense) for x in (query, key)]
-    if len(positions) and width == head_size:
-        torch_npu._npu_rotary_embedding(positions, *results, width, cos_sin, neox)
-    elif len(positions):
-        parts = [x.unflatten(-1, (-1, head_size))[..., :width] for x in results]
-        copies = [part.clone(memory_format=dense).flatten(1) for part in parts]
-        torch_npu._npu_rotary_embedding(positions, *copies, width, cos_sin, neox)
-        for part, rotated in zip(parts, copies, strict=True):
-            part.copy_(rotated.view_as(part))
-    return results[0], results[1]

@@ -85,7 +85,9 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="module")
 def result_of(models, tmp_path_factory, pytestconfig):
     def greedy(family, mode, **options):
-        return {"model": models[family], "mode": mode, "dtype": "float32", **options}
+        ours = {"ASCEND_SERVING_OPS": "on"}
+        job = {"model": models[family], "mode": mode, "dtype": "float32", "environment": ours}
+        return job | options
 
     # In bf16 the least difference in arithmetic soon changes a token.
     sampled = {"model": models["wordy"], "tokenizer": REAL_MODEL, "dtype": "bfloat16"}
@@ -152,6 +154,12 @@ def test_the_sampling_parameters_take_effect(result_of):
     assert re.match(r'\{\s*"', text["a tool's arguments"])
     assert re.match("[xy]{9}", text["another backend"])
     assert not any("error" in answer["ends"] for answer in answers.values())
+
+
+def test_by_default_the_ops_are_raced_and_every_start_chooses_alike(result_of):
+    logs = [result_of(name)["log"] for name in ("alone", *CROWDED)]
+    first, *later = [re.findall(r"\w+: \w+.* \(ours took .* tokens\)", log) for log in logs]
+    assert len(first) >= 4 and all(choices == first for choices in later)
 
 
 def test_a_harmful_request_fails_alone(result_of):

@@ -1,9 +1,12 @@
 """For owners of a card: `pytest -m npu` or `pytest -m cuda`. Skipped everywhere else."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from ascend_serving.ops.device import Device
+from ascend_serving.ops.race import race
 from ascend_serving.ops.registry import implementation
 from tests.models import write_model
 from tests.op_cases import assert_agrees, assert_compiles, each_case, each_op
@@ -36,6 +39,17 @@ def test_ops_survive_graph_capture(card, case):
     inputs[case.op == "rope"].mul_(-0.5)
     graph.replay()
     torch.testing.assert_close(captured, function(*inputs))
+
+
+@each_op
+def test_the_race_tells_one_call_from_three(card, case):
+    function = implementation(case.op, Device(card))
+
+    def thrice(*inputs):
+        return [function(*inputs) for _ in range(3)]
+
+    heats = race(thrice, function, partial(case.inputs, device=card), card)
+    assert all(heat.lost for heat in heats)
 
 
 def test_a_short_generation(card, tmp_path, pytestconfig):

@@ -11,7 +11,7 @@ from ascend_serving.ops.device import Device
 def run(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="ascend-serving doctor",
-        description="Show the device, the versions, and each op's self-check and speed. "
+        description="Show the device, the versions, and which ops are ours and why. "
         "Exits 1 if it finds a problem.",
     )
     parser.add_argument("--json", action="store_true", help="print JSON, as for a bug report")
@@ -21,7 +21,7 @@ def run(argv: list[str]) -> int:
     from ascend_serving.engine.diagnosis import examine_machine, examine_ops
 
     found = examine_machine()
-    if selected := found["device"]["selected"]:
+    if (selected := found["device"]["selected"]) and found["ops_mode"]:
         prepare_environment(on_npu=selected == Device.NPU)
         found["ops"], problems = examine_ops(Device(selected), selected)
         found["problems"] += problems
@@ -48,13 +48,15 @@ def _show(found: dict[str, Any]) -> None:
         facts.add_row(package, version or "not installed")
     facts.add_row("versions fit", "yes" if found["versions_fit"] else "no")
     facts.add_row("vLLM loads the plugin", "yes" if found["plugin_loads"] else "no")
+    facts.add_row("ASCEND_SERVING_OPS", found["ops_mode"] or "not understood")
     console.print(facts)
 
-    ops = Table("op", "runs as", "self-check", "ours, us", "vendor's, us")
+    ops = Table("op", "runs as", "why", "self-check", "ours, us", "vendor's, us")
     ops.caption = "bf16, 256 tokens at Qwen3-8B's sizes"
     for name, op in found["ops"].items():
         vendor = op.get("vendor_error") or str(op["vendor_us"])
-        ops.add_row(name, op["implementation"], op["self_check"], str(op["ours_us"] or "-"), vendor)
+        ours = str(op["ours_us"] or "-")
+        ops.add_row(name, op["implementation"], op["reason"], op["self_check"], ours, vendor)
     if found["ops"]:
         console.print(ops)
     for problem in found["problems"] or ["No problem found."]:

@@ -1,4 +1,4 @@
-"""What `doctor` finds: the device, the versions, the plugin, and each op's check and speed."""
+"""What `doctor` finds: the device, the versions, the plugin, and each op's check and race."""
 
 import platform
 from functools import partial
@@ -7,24 +7,29 @@ from typing import Any
 
 import torch
 
-from ascend_serving.engine.coverage import SWITCH, switched_off
+from ascend_serving.engine.coverage import (
+    FUSED_BY_INDUCTOR,
+    SWITCH,
+    OpsMode,
+    left_by_environment,
+    ops_mode,
+)
+from ascend_serving.engine.op_choice import Verdict, choose, judge
 from ascend_serving.engine.plugin import NAME, is_allowed
-from ascend_serving.ops.benchmark import seconds_per_call
+from ascend_serving.errors import UserError
 from ascend_serving.ops.device import (
+    PACKAGES,
     Device,
     DeviceError,
     installed_version,
     select_device,
     version_mismatches,
 )
-from ascend_serving.ops.registry import BACKENDS, Function, implementation
+from ascend_serving.ops.race import race
+from ascend_serving.ops.registry import OPS, Function, implementation
 from ascend_serving.ops.selfcheck import EPS, Case, qwen_cases, self_check
 
 FORMAT_VERSION = 1
-_PACKAGES = (
-    "ascend-serving", "vllm", "torch", "transformers", "triton",
-    "vllm-ascend", "torch-npu", "triton-ascend",
-)  # fmt: skip
 _TIMED_TOKENS = 256
 
 
@@ -45,6 +50,12 @@ def examine_machine() -> dict[str, Any]:
             "Add it to the list, or use `ascend-serving serve`."
         )
 
+    try:
+        mode = ops_mode().value
+    except UserError as error:
+        mode = None
+        problems.append(str(error))
+
     device: dict[str, Any] = {"selected": None}
     try:
         choice = select_device()
@@ -58,42 +69,55 @@ def examine_machine() -> dict[str, Any]:
         "version": FORMAT_VERSION,
         "system": f"{platform.platform()}, Python {platform.python_version()}",
         "device": device,
-        "versions": {package: installed_version(package) for package in _PACKAGES},
+        "versions": {package: installed_version(package) for package in PACKAGES},
         "versions_fit": fit,
         "plugin_loads": registered and is_allowed(NAME),
+        "ops_mode": mode,
         "ops": {},
         "problems": problems,
     }
 
 
 def examine_ops(device: Device, on: str) -> tuple[dict[str, Any], list[str]]:
-    ops, problems = {}, []
-    for case in qwen_cases(torch.bfloat16):
-        ours = implementation(case.op, device)
-        fault = self_check(case, ours, on)
-        if fault:
-            problems.append(f"{case.op} failed its self-check: {fault}. The vendor's is used.")
-        entry: dict[str, Any] = {
-            "implementation": "vendor" if fault or switched_off() else BACKENDS[device],
-            "self_check": fault or "passed",
-            "ours_us": None if fault else _microseconds(ours, case, on),
-            "vendor_us": None,
-        }
-        try:
-            entry["vendor_us"] = _microseconds(_vendor_layer(case, device, on), case, on)
-        except Exception as error:  # outside a worker, a vendor's layer may lack its context
-            entry["vendor_error"] = f"{type(error).__name__}: {error}"
-        if switched_off():
-            entry["implementation"] += f" ({SWITCH} is off)"
-        ops[case.op] = entry
+    """The choice for a plain launch. A real one may leave more to the vendor, and logs why."""
+    excluded = left_by_environment()
+    if device is Device.CUDA and ops_mode() is OpsMode.AUTO and not excluded:
+        excluded = dict.fromkeys(OPS, f"{FUSED_BY_INDUCTOR}, except under --enforce-eager")
+    ops = {
+        case.op: _examine_op(case, device, on, excluded.get(case.op))
+        for case in qwen_cases(torch.bfloat16)
+    }
+    problems = [
+        f"{op} failed its self-check: {found['self_check']}. The vendor's is used."
+        for op, found in ops.items()
+        if found["self_check"] != "passed"
+    ]
     return ops, problems
 
 
-def _microseconds(function: Function, case: Case, on: str) -> float:
-    with torch.inference_mode():
-        return round(
-            seconds_per_call(partial(function, *case.inputs(_TIMED_TOKENS, on)), on) * 1e6, 1
-        )
+def _examine_op(case: Case, device: Device, on: str, exclusion: str | None) -> dict[str, Any]:
+    ours = implementation(case.op, device)
+    fault = self_check(case, ours, on)
+    times: dict[str, Any] = {"ours_us": None, "vendor_us": None}
+    try:
+        vendor = _vendor_layer(case, device, on)
+        # If ours is wrong, the vendor's runs on both sides, so that it is still timed.
+        heats = race(vendor if fault else ours, vendor, partial(case.inputs, device=on), on)
+        (shown,) = [heat for heat in heats if heat.tokens == _TIMED_TOKENS]
+        times["ours_us"] = None if fault else round(max(shown.ours) * 1e6, 1)
+        times["vendor_us"] = round(max(shown.rival) * 1e6, 1)
+        raced = judge(heats)
+    except Exception as error:  # Outside a worker, a vendor's layer may lack its context.
+        times["vendor_error"] = f"{type(error).__name__}: {error}"
+        raced = Verdict(False, "the vendor's layer could not be raced here")
+    verdict = choose(exclusion, fault, lambda: raced)
+    suffix = f" ({SWITCH} is off)" if ops_mode() is OpsMode.OFF else ""
+    return {
+        "implementation": verdict.runs_as(device) + suffix,
+        "reason": verdict.reason,
+        "self_check": fault or "passed",
+        **times,
+    }
 
 
 def _vendor_layer(case: Case, device: Device, on: str) -> Function:

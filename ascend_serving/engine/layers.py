@@ -4,20 +4,18 @@ The vendor's layer objects stay, with their weights and extra paths, and only th
 So we register no name that vllm-ascend has taken, and any call that we do not cover goes to them.
 """
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.logger import init_logger
 
 from ascend_serving.engine import seams
 from ascend_serving.ops.device import Device
-from ascend_serving.ops.registry import BACKENDS, Function, implementation
-from ascend_serving.ops.selfcheck import DTYPES, Case, self_check
-
-logger = init_logger("vllm.ascend_serving")
+from ascend_serving.ops.race import Heat, race
+from ascend_serving.ops.registry import Function, implementation
+from ascend_serving.ops.selfcheck import DTYPES, Case
 
 # By exact class: a subclass, such as the 310P's or a multimodal rope, computes something else.
 _NORMS = {"RMSNorm", "AscendRMSNorm"}
@@ -29,44 +27,38 @@ _ROPES = {
     "AscendRotaryEmbedding",
     "AscendYaRNRotaryEmbedding",
 }
-_SWIGLU_CHECK_WIDTH = 1376
+# The layer does not know its width.
+_SWIGLU_WIDTH = 1376
 
-# Gives the function to use for a case, or None for the vendor's.
-Pick = Callable[[Case], Function | None]
+
+def cases_in(model: torch.nn.Module, dtype: torch.dtype) -> dict[Case, Any]:
+    """Each op and size that the model could use, with one layer that would use it."""
+    return {case: layer for layer in model.modules() for case in _cases_of(layer, dtype)}
 
 
 def install_ops(
-    model: torch.nn.Module, dtype: torch.dtype, device: Device, on: str, excluded: dict[str, str]
-) -> dict[str, str]:
-    """Check each op on the torch device `on`, and use those that pass. Returns what runs where."""
-    placed: dict[str, str] = {}
+    model: torch.nn.Module, dtype: torch.dtype, device: Device, chosen: Collection[Case]
+) -> None:
+    for layer in model.modules():
+        if cases := [case for case in _cases_of(layer, dtype) if case in chosen]:
+            seams.set_layer_forward(layer, _forward(layer, cases, device))
 
-    @cache
-    def pick(case: Case) -> Function | None:
-        if case.op in excluded:
-            placed[case.op] = f"vendor ({excluded[case.op]})"
-            return None
-        function = implementation(case.op, device)
-        if fault := self_check(case, function, on):
-            logger.error(
-                "Our %s failed its self-check on %s at width %d in %s: %s. The vendor's layer "
-                "takes over. Please report this with the output of `ascend-serving doctor --json`.",
-                case.op, on, case.width, case.dtype, fault,
-            )  # fmt: skip
-            placed[case.op] = "vendor (ours failed its self-check)"
-            return None
-        placed.setdefault(case.op, BACKENDS[device])
-        return function
 
-    for layer in model.modules() if dtype in DTYPES else ():
-        kind = type(layer).__name__
-        if kind in _NORMS and _is_plain_norm(layer, dtype):
-            seams.set_layer_forward(layer, _norm_forward(layer, pick))
-        elif kind in _ACTIVATIONS and (swiglu := pick(Case("swiglu", _SWIGLU_CHECK_WIDTH, dtype))):
-            seams.set_layer_forward(layer, swiglu)
-        elif kind in _ROPES and layer.cos_sin_cache.dtype == dtype:
-            seams.set_layer_forward(layer, _rope_forward(layer, pick))
-    return placed
+def race_in_layer(layer: Any, case: Case, device: Device, on: str) -> list[Heat]:
+    """Race the forward that we would install against the one that the layer has."""
+    ours, vendor = _forward(layer, [case], device), seams.layer_forward(layer)
+    return race(ours, vendor, partial(_layer_inputs, layer, case, on), on)
+
+
+def _cases_of(layer: Any, dtype: torch.dtype) -> list[Case]:
+    kind = type(layer).__name__ if dtype in DTYPES else None
+    if kind in _NORMS and _is_plain_norm(layer, dtype):
+        return [Case(op, layer.hidden_size, dtype) for op in ("rms_norm", "add_rms_norm")]
+    if kind in _ACTIVATIONS:
+        return [Case("swiglu", _SWIGLU_WIDTH, dtype)]
+    if kind in _ROPES and layer.cos_sin_cache.dtype == dtype:
+        return [Case("rope", layer.head_size, dtype, layer.rotary_dim, layer.is_neox_style)]
+    return []
 
 
 def _is_plain_norm(layer: Any, dtype: torch.dtype) -> bool:
@@ -75,10 +67,26 @@ def _is_plain_norm(layer: Any, dtype: torch.dtype) -> bool:
     return unbiased and whole and layer.has_weight and layer.weight.dtype == dtype
 
 
-def _norm_forward(layer: Any, pick: Pick) -> Function:
+def _layer_inputs(layer: Any, case: Case, on: str, tokens: int) -> tuple[Any, ...]:
+    """The op's inputs, less those that the layer holds itself."""
+    inputs = case.inputs(tokens, on)
+    if case.op == "rope":
+        positions, query, key, *_ = inputs
+        return positions % len(layer.cos_sin_cache), query, key
+    return inputs if case.op == "swiglu" else inputs[:-2]
+
+
+def _forward(layer: Any, cases: list[Case], device: Device) -> Function:
+    ops = {case.op: implementation(case.op, device) for case in cases}
+    if "swiglu" in ops:
+        return ops["swiglu"]
+    if "rope" in ops:
+        return _rope_forward(layer, ops["rope"])
+    return _norm_forward(layer, ops.get("rms_norm"), ops.get("add_rms_norm"))
+
+
+def _norm_forward(layer: Any, norm: Function | None, add_norm: Function | None) -> Function:
     vendor, dtype = seams.layer_forward(layer), layer.weight.dtype
-    norm = pick(Case("rms_norm", layer.hidden_size, dtype))
-    add_norm = pick(Case("add_rms_norm", layer.hidden_size, dtype))
 
     def forward(x: Tensor, residual: Tensor | None = None) -> Any:
         if x.dtype == dtype:
@@ -91,18 +99,15 @@ def _norm_forward(layer: Any, pick: Pick) -> Function:
     return forward
 
 
-def _rope_forward(layer: Any, pick: Pick) -> Function:
+def _rope_forward(layer: Any, rope: Function) -> Function:
     vendor, dtype = seams.layer_forward(layer), layer.cos_sin_cache.dtype
     size, neox = layer.head_size, layer.is_neox_style
-    rope = pick(Case("rope", size, dtype, layer.rotary_dim, neox))
-    if rope is None:
-        return vendor
 
     def forward(
         positions: Tensor, query: Tensor, key: Tensor | None = None, *more: Any, **named: Any
     ) -> Any:
         plain = not more and not named and positions.dim() == 1 and query.dim() == 2
-        if plain and key is not None and query.dtype == dtype:
+        if plain and key is not None and key.dim() == 2 and query.dtype == dtype:
             return rope(positions, query, key, layer.cos_sin_cache, size, neox)
         return vendor(positions, query, key, *more, **named)
 

@@ -3,18 +3,12 @@
 import hashlib
 from typing import Any
 
-from vllm.logger import init_logger
-from vllm.platforms import current_platform
-
 from ascend_serving.engine import request_guards, seams, worker_seams
-from ascend_serving.engine.coverage import SWITCH, left_to_vendor, switched_off
 from ascend_serving.engine.scope import is_switched_on
-from ascend_serving.ops.device import Device
 
-logger = init_logger("vllm.ascend_serving")
-# What runs where in this process. Part of the compile cache's key, or a graph that was traced with
-# one of our ops would be reused after that op was switched off or failed its check.
-placement: dict[str, str] = {}
+# Our ops that run in this process. They are part of the compile cache's key, or a graph that was
+# traced with one would be reused after it gave way to the vendor's layer.
+placement: list[str] = []
 
 
 def install() -> None:
@@ -27,26 +21,19 @@ def install() -> None:
 
 
 def _load_model(wrapper: Any, *args: Any, **kwargs: Any) -> None:
-    wrapper.worker.load_model(*args, **kwargs)
-    config = wrapper.vllm_config
     placement.clear()
-    if not is_switched_on(config):
-        return
-    worker_seams.check(worker_seams.ON_EVERY_DEVICE)
-    if switched_off():
-        logger.info("%s is off: the vendor's layers run.", SWITCH)
-        return
-    from ascend_serving.engine.layers import install_ops
+    wrapper.worker.load_model(*args, **kwargs)
+    if is_switched_on(wrapper.vllm_config):
+        from ascend_serving.engine.op_placement import place_ops
 
-    device, model = Device(current_platform.device_type), wrapper.worker.get_model()
-    excluded = left_to_vendor(config, device, model)
-    on = str(wrapper.worker.device)
-    placement.update(install_ops(model, config.model_config.dtype, device, on, excluded))
-    logger.info("Ops on %s: %s.", on, ", ".join(f"{op}: {by}" for op, by in placement.items()))
+        worker_seams.check(worker_seams.ON_EVERY_DEVICE)
+        worker = wrapper.worker
+        chosen = place_ops(wrapper.vllm_config, worker.get_model(), str(worker.device))
+        placement.extend(map(str, chosen))
 
 
 def _compute_hash(original: Any, config: Any) -> str:
     key = original(config)
     if not placement:
         return key
-    return hashlib.sha256(f"{key}{sorted(placement.items())}".encode()).hexdigest()[: len(key)]
+    return hashlib.sha256(f"{key}{sorted(placement)}".encode()).hexdigest()[: len(key)]

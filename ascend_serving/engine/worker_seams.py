@@ -1,6 +1,6 @@
 """The private vLLM names that the workers and the request guards use, and the check for them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from operator import attrgetter
 from typing import Any
@@ -27,7 +27,7 @@ ON_THE_CPU = {
 }
 
 
-def check(names: dict[str, tuple[str, ...]]) -> None:
+def check(names: Mapping[str, tuple[str, ...]]) -> None:
     missing = []
     for module, members in names.items():
         for name in members:

@@ -32,20 +32,47 @@ def swiglu(x, dim=-1):
 
 
 def rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox_style):
+    """ATB's, which vllm-ascend's own layer calls where it has no Triton."""
     assert cos_sin_cache.shape[-1] == head_size and cos_sin_cache.dtype == query.dtype
-    turn = torch.complex(*cos_sin_cache[positions].double().chunk(2, -1)).unsqueeze(1)
     for x in (query, key):
         assert x.is_contiguous() and x.dim() == 2 and x.numel()
-        pairs = (
-            x.view(len(x), -1, 2, head_size // 2).transpose(-1, -2)
-            if is_neox_style
-            else x.view(len(x), -1, head_size // 2, 2)
-        )
-        pairs.copy_(torch.view_as_real(torch.view_as_complex(pairs.double().contiguous()) * turn))
+        _turn(x.view(len(x), -1, head_size), cos_sin_cache[positions], is_neox_style)
+
+
+def _turn(heads, angles, in_halves):
+    turn = torch.complex(*angles.double().chunk(2, -1)).unsqueeze(1)
+    pairs = heads.unflatten(-1, (2, -1)).mT if in_halves else heads.unflatten(-1, (-1, 2))
+    pairs.copy_(torch.view_as_real(torch.view_as_complex(pairs.double().contiguous()) * turn))
+
+
+def mrope(positions, query, key, cache, head_size, *, mrope_section=None, rotary_mode="half"):
+    width = cache.shape[-1]
+    assert query.dim() == key.dim() == cache.dim() == 2 and query.dtype == cache.dtype
+    assert width % (16 if query.dtype == torch.float32 else 32) == 0
+    assert positions.dim() == 1 and mrope_section in (None, [0, 0, 0])
+    in_halves = {"half": True, "interleave": False}[rotary_mode]
+    results = query.clone(), key.clone()
+    for x in results:
+        _turn(x.unflatten(-1, (-1, head_size))[..., :width], cache[positions], in_halves)
+    return results
+
+
+def rotary_mul(x, r1, r2, rotary_mode="half", rotate=None):
+    assert x.dim() == 4 and x.numel() and x.shape[-1] % 2 == 0 and rotate is None
+    assert r1.shape == r2.shape == (1, x.shape[1], 1, x.shape[3]) and r1.dtype == x.dtype
+    if rotary_mode == "half":
+        first, second = x.chunk(2, -1)
+        partner = torch.cat((-second, first), -1)
+    else:
+        assert rotary_mode == "interleave"
+        partner = torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
+    return (r1.double() * x + r2.double() * partner).to(x.dtype).contiguous()
 
 
 _npu, _atb = torch.library.Library("npu", "IMPL"), torch.library.Library("atb", "IMPL")
 _npu.impl("npu_rms_norm", rms_norm, "CPU")
 _npu.impl("npu_add_rms_norm", add_rms_norm, "CPU")
 _npu.impl("npu_swiglu", swiglu, "CPU")
+_npu.impl("npu_mrope", mrope, "CPU")
+_npu.impl("npu_rotary_mul", rotary_mul, "CPU")
 _atb.impl("_npu_rotary_embedding", rotary_embedding, "CPU")

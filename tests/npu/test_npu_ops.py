@@ -6,8 +6,9 @@ from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
-from ascend_serving.engine.coverage import left_to_vendor
-from ascend_serving.engine.layers import install_ops
+from ascend_serving.engine.coverage import SWITCH, left_to_vendor
+from ascend_serving.engine.layers import cases_in, install_ops
+from ascend_serving.engine.op_placement import decide
 from ascend_serving.ops.device import Device
 from ascend_serving.ops.registry import OPS
 from tests.launch_lines import ON, T
@@ -22,6 +23,15 @@ def test_the_real_schemas_take_our_calls_and_agree(case):
 @each_op
 def test_ops_survive_torch_compile(case):
     assert_compiles(case, Device.NPU, "cpu")
+
+
+@pytest.fixture(autouse=True)
+def fresh_state(monkeypatch, tmp_path):
+    from vllm_ascend.ascend_config import clear_ascend_config
+
+    clear_ascend_config()
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    monkeypatch.delenv(SWITCH, raising=False)
 
 
 @pytest.fixture
@@ -43,10 +53,8 @@ def model(config):
 
 def test_our_ops_run_inside_vllm_ascends_layers_as_the_calls_its_passes_match(config, model):
     assert all(type(layer).__module__.startswith("vllm_ascend") for layer in model)
-    excluded = left_to_vendor(config, Device.NPU, model)
-    assert install_ops(model, torch.float32, Device.NPU, "cpu", excluded) == dict.fromkeys(
-        OPS, "torch_npu"
-    )
+    assert left_to_vendor(config, Device.NPU, model) == {}
+    install_ops(model, torch.float32, Device.NPU, cases_in(model, torch.float32))
 
     targets = []
 
@@ -60,17 +68,50 @@ def test_our_ops_run_inside_vllm_ascends_layers_as_the_calls_its_passes_match(co
 
     with torch.no_grad():
         forward(torch.randn(3, 32))
-    assert {
+    assert {target for target in targets if target.startswith(("npu.", "atb.", "vllm."))} == {
         "npu.npu_rms_norm",
         "npu.npu_add_rms_norm",
         "npu.npu_swiglu",
-        "ascend_serving.rope_npu",
-    } <= set(targets)
+        "npu.npu_mrope",
+    }
 
 
-def test_the_vendor_keeps_a_rope_that_it_fuses_and_a_norm_with_a_bias(config, model):
-    model.q_norm = torch.nn.Identity()
+@pytest.fixture
+def vendor_ops_on_the_cpu(config):
+    """What vllm-ascend's worker has set up by the time that it has loaded a model."""
+    from vllm_ascend.ascend_config import get_ascend_config
+    from vllm_ascend.ops import register_custom_ops as custom
+    from vllm_ascend.utils import set_weight_prefetch_method
+
+    with set_current_vllm_config(config):
+        set_weight_prefetch_method(get_ascend_config().weight_prefetch_config)
+    library = torch.library.Library("vllm", "IMPL")
+    library.impl("maybe_chunk_residual", custom._maybe_chunk_residual_impl, "CPU")
+    library.impl("npu_rotary_embedding", custom.rope_forward_oot, "CPU")
+    yield
+    library._destroy()
+
+
+def test_each_op_is_raced_against_vllm_ascends_own_layer(config, model, vendor_ops_on_the_cpu):
+    verdicts = decide(config, model, torch.float32, Device.NPU, "cpu")
+    assert [case.op for case in verdicts] == list(OPS)
+    assert all("times as long" in verdict.reason for verdict in verdicts.values()), verdicts
+
+
+def test_the_vendor_keeps_the_norms_of_heads_and_the_rope_that_it_fuses(config, model):
+    with set_current_vllm_config(config):
+        model.query_layernorm = RMSNorm(16)
+    assert set(left_to_vendor(config, Device.NPU, model)) == {"rms_norm", "rope"}
+
+
+def test_the_vendor_keeps_a_norm_with_a_bias(model):
     model[0].bias = torch.nn.Parameter(torch.zeros(32))
-    excluded = left_to_vendor(config, Device.NPU, model)
-    placed = install_ops(model, torch.float32, Device.NPU, "cpu", excluded)
-    assert placed == {"swiglu": "torch_npu", "rope": "vendor (it is fused with the Q and K norms)"}
+    assert [case.op for case in cases_in(model, torch.float32)] == ["swiglu", "rope"]
+
+
+def test_the_vendor_keeps_what_flashcomm2_shards_even_with_our_ops_on(config, model, monkeypatch):
+    from vllm_ascend.ascend_config import get_ascend_config
+
+    monkeypatch.setenv(SWITCH, "on")
+    monkeypatch.setattr(get_ascend_config(), "enable_flashcomm2_parallel_size", 1)
+    assert "add_rms_norm" in left_to_vendor(config, Device.NPU, model)
