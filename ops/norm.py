@@ -1,6 +1,7 @@
 """RMS normalisation over the last dimension, alone and after a residual add.
 
-Neither op changes its inputs.
+Neither op changes its inputs. The references round where vLLM's own PyTorch layers do, so on the
+CPU the choice between them never changes a token.
 """
 
 import torch
@@ -8,15 +9,17 @@ from torch import Tensor
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    wide = x.float()
-    scaled = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
-    return scaled.to(x.dtype) * weight
+    return _normalised(x.float(), eps).to(x.dtype) * weight
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """The norm of `x + residual`, and that sum: the next layer's residual."""
-    total = x + residual
-    return rms_norm(total, weight, eps), total
+    total = x.float() + residual
+    return _normalised(total, eps).to(x.dtype) * weight, total.to(x.dtype)
+
+
+def _normalised(wide: Tensor, eps: float) -> Tensor:
+    return wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
 
 
 def rms_norm_npu(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -1,6 +1,6 @@
 """Time one of our ops against a rival, on the device that they would run on."""
 
-import time
+import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -60,10 +60,8 @@ def race(
 
 
 def _time_on_cpu(call: Callable[[], Any]) -> tuple[float, ...]:
-    start = time.perf_counter()
-    for _ in range(_CALLS):
-        call()
-    return ((time.perf_counter() - start) / _CALLS,)
+    """The quickest of several calls, since other processes interrupt most long stretches."""
+    return (min(timeit.repeat(call, number=1, repeat=_CALLS)),)
 
 
 def _card_timer(on: str) -> Timer:
@@ -80,7 +78,7 @@ def _card_timer(on: str) -> Timer:
         # The calls queue up behind this product, and then run back to back.
         torch.mm(ballast, ballast)
         start.record()
-        (launch,) = _time_on_cpu(call)
+        launch = timeit.timeit(call, number=_CALLS) / _CALLS
         end.record()
         end.synchronize()
         return launch, start.elapsed_time(end) / 1000 / _CALLS

@@ -16,7 +16,7 @@ def rope(
     positions: Tensor, query: Tensor, key: Tensor, cos_sin: Tensor, head_size: int, neox: bool
 ) -> tuple[Tensor, Tensor]:
     width = cos_sin.shape[-1]
-    cos, sin = cos_sin.index_select(0, positions).unsqueeze(1).float().chunk(2, dim=-1)
+    cos, sin = cos_sin.index_select(0, positions).unsqueeze(1).chunk(2, dim=-1)
     halves = (slice(0, width // 2), slice(width // 2, width))
     first, second = halves if neox else (slice(0, width, 2), slice(1, width, 2))
 

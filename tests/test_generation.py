@@ -78,7 +78,9 @@ def run_engines(jobs, root, folder, **environment):
 def models(tmp_path_factory):
     tiny = {family: write_model(tmp_path_factory.mktemp(family), family) for family in FAMILIES[1:]}
     # The real tokenizer's vocabulary, so that stop strings and grammars have text to work on.
-    wordy = write_model(tmp_path_factory.mktemp("wordy"), "Qwen3", vocab_size=49152, hidden_size=64)
+    # oneDNN changes its order of summing only in rows longer than 1,024.
+    sizes = {"vocab_size": 49152, "hidden_size": 64, "intermediate_size": 3072}
+    wordy = write_model(tmp_path_factory.mktemp("wordy"), "Qwen3", **sizes)
     return tiny | {"real": REAL_MODEL, "wordy": wordy}
 
 

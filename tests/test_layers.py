@@ -175,6 +175,20 @@ def test_the_vendor_keeps_what_a_launch_relies_on(
         assert set(OPS) - set(left_to_vendor(config, Device.CUDA, model)) == set(ours)
 
 
+def test_on_the_cpu_ours_and_the_vendors_round_alike(model):
+    """Otherwise a close race would decide a seeded request's text."""
+    x, residual = torch.randn(2, 40, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
+    norm, activation, rope, _ = model.bfloat16()
+
+    def outputs():
+        return norm(x), norm(x, residual), activation(x), rope(torch.arange(40), x, residual)
+
+    vendor, cases = outputs(), layers.cases_in(model, torch.bfloat16)
+    layers.install_ops(model, torch.bfloat16, Device.CPU, cases)
+    assert [case.op for case in cases] == list(OPS)
+    torch.testing.assert_close(outputs(), vendor, rtol=0, atol=0)
+
+
 def test_the_layers_trace_as_one_graph(model):
     expected = forward(model)
     layers.install_ops(model, torch.float32, Device.CPU, layers.cases_in(model, torch.float32))

@@ -110,7 +110,8 @@ def test_self_check_catches(wrong, fault):
 def test_ops_import_alone_and_start_no_device(pytestconfig):
     script = (
         "import sys; sys.modules.update(vllm=None, pydantic=None, ascend_serving=None);"
-        "import torch, ops.benchmark, ops.kernels, ops.paged_attention; ops.device.detect_device();"
+        "import torch, ops.benchmark, ops.kernels, ops.paged_attention, ops.race;"
+        "ops.device.detect_device();"
         "assert not torch.cuda.is_initialized()"
     )
     subprocess.run([sys.executable, "-c", script], cwd=pytestconfig.rootpath, check=True)

@@ -29,7 +29,14 @@ def _pack_weights(layer: Any) -> None:
     """Store the weights in oneDNN's layout once, where `linear` would convert them every call."""
     packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.data, 32)
     multiply = torch.ops.mkldnn._linear_pointwise.default
-    layer.cpu_linear = lambda x, weight, bias: multiply(x, packed, bias, "none", [], "")
+
+    def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        # oneDNN sums a lone row in another order, which in bf16 would change a lone request's text.
+        if x.dtype == torch.bfloat16 and x.numel() == x.shape[-1] and x.dim() > 1:
+            return multiply(torch.cat((x, x)), packed, bias, "none", [], "")[:1]
+        return multiply(x, packed, bias, "none", [], "")
+
+    layer.cpu_linear = linear
 
 
 def _require_kernels_for(speculation: Any) -> None:
