@@ -5,6 +5,10 @@ from tests.prompts import PROMPTS
 SEEDED = {"temperature": 0.7, "seed": 7}
 GREEDY = {"temperature": 0}
 FEW = list(range(300, 304))  # With few tokens to choose from, n-gram drafts are often right.
+EAGER_TO_STOP = GREEDY | {
+    "allowed_token_ids": list(range(300, 400)),
+    "stop_token_ids": list(range(301, 400)),
+}
 TOOL = {
     "type": "object",
     "properties": {"unit": {"enum": ["c", "f"]}, "days": {"type": "boolean"}},
@@ -30,8 +34,9 @@ REQUESTS = {
     "logprobs": SEEDED | {"logprobs": 3},
     "logprob_token_ids": GREEDY | {"logprob_token_ids": [5, 6]},
     "prompt_logprobs": SEEDED | {"prompt_logprobs": 2},
-    "stop": SEEDED | {"stop": ["ing", "er"]},
-    "min_tokens": SEEDED | {"allowed_token_ids": FEW, "stop_token_ids": FEW[:2], "min_tokens": 14},
+    "stop": SEEDED | {"stop": ["ing", "e"]},
+    # Four lengths, so that one ends at each place in a step of three drafts.
+    **{f"min_tokens {count}": EAGER_TO_STOP | {"min_tokens": count} for count in range(8, 12)},
     "unknown stop token": GREEDY | {"stop_token_ids": [10**6, -(10**6)], "min_tokens": 4},
     "bad_words": SEEDED | {"structured_outputs": {"regex": "[abc]{60}"}, "bad_words": ["abc", "b"]},
     "choice": GREEDY | {"structured_outputs": {"choice": ["yes please", "no thanks"]}},

@@ -78,9 +78,7 @@ def run_engines(jobs, root, folder, **environment):
 def models(tmp_path_factory):
     tiny = {family: write_model(tmp_path_factory.mktemp(family), family) for family in FAMILIES[1:]}
     # The real tokenizer's vocabulary, so that stop strings and grammars have text to work on.
-    # oneDNN changes its order of summing only in rows longer than 1,024.
-    sizes = {"vocab_size": 49152, "hidden_size": 64, "intermediate_size": 3072}
-    wordy = write_model(tmp_path_factory.mktemp("wordy"), "Qwen3", **sizes)
+    wordy = write_model(tmp_path_factory.mktemp("wordy"), "Qwen3", vocab_size=49152, hidden_size=64)
     return tiny | {"real": REAL_MODEL, "wordy": wordy}
 
 
@@ -149,8 +147,8 @@ def test_the_sampling_parameters_take_effect(result_of):
     text = {name: answer["text"][0] for name, answer in answers.items()}
     assert text["seed"] != text["another seed"] and len(set(answers["n"]["text"])) == 3
     assert set(answers["allowed_token_ids"]["tokens"][0]) <= set(FEW)
-    assert len(answers["min_tokens"]["tokens"][0]) > 14
-    assert answers["stop"]["ends"] == answers["min_tokens"]["ends"] == ["stop"]
+    assert len(answers["min_tokens 9"]["tokens"][0]) > 9
+    assert answers["stop"]["ends"] == answers["min_tokens 9"]["ends"] == ["stop"]
     assert len(answers["prompt_logprobs"]["prompt_logprobs"]) == len(LONG_PROMPT) - 1
     assert text["choice"] in ("yes please", "no thanks")
     assert re.match(r'\{\s*"', text["a tool's arguments"])

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from ascend_serving.ops import activation, norm, rotary
 from ascend_serving.ops.device import Device
+from ascend_serving.ops.linear import packed_linear
 from ascend_serving.ops.paged_attention import lay_out, paged_attention, write_kv
 from ascend_serving.ops.selfcheck import Case, self_check
 from tests.op_cases import assert_agrees, assert_compiles, each_case, each_op
@@ -92,6 +93,17 @@ def test_attention_in_16_bits_is_the_same_however_the_prompt_is_cut():
         return out
 
     assert torch.equal(attend(600), attend(50)) and torch.equal(attend(600), attend(1))
+
+
+@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="this CPU serves in fp32")
+def test_a_row_of_a_linear_layer_is_the_same_alone_and_in_a_batch():
+    torch.manual_seed(0)
+    x, weight, bias = (torch.randn(size).bfloat16() for size in ((120, 3072), (512, 3072), (512,)))
+    linear = packed_linear(weight)
+    whole = linear(x, bias)
+    torch.testing.assert_close(whole, functional.linear(x, weight, bias))
+    for rows in (1, 7):
+        assert torch.equal(torch.cat([linear(part, bias) for part in x.split(rows)]), whole)
 
 
 @pytest.mark.parametrize(

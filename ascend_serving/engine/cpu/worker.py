@@ -11,6 +11,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from ascend_serving.engine import seams, worker_seams
 from ascend_serving.engine.cpu.runner import TorchCpuRunner
 from ascend_serving.engine.cpu.sampling import per_draft, verify_drafts
+from ascend_serving.ops.linear import packed_linear
 
 
 def _map_slots(
@@ -26,17 +27,8 @@ _kernels = seams.define_cpu_kernels(_map_slots)
 
 
 def _pack_weights(layer: Any) -> None:
-    """Store the weights in oneDNN's layout once, where `linear` would convert them every call."""
-    packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.data, 32)
-    multiply = torch.ops.mkldnn._linear_pointwise.default
-
-    def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        # oneDNN sums a lone row in another order, which in bf16 would change a lone request's text.
-        if x.dtype == torch.bfloat16 and x.numel() == x.shape[-1] and x.dim() > 1:
-            return multiply(torch.cat((x, x)), packed, bias, "none", [], "")[:1]
-        return multiply(x, packed, bias, "none", [], "")
-
-    layer.cpu_linear = linear
+    linear = packed_linear(layer.weight.data)
+    layer.cpu_linear = lambda x, weight, bias: linear(x, bias)
 
 
 def _require_kernels_for(speculation: Any) -> None:

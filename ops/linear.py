@@ -1,0 +1,20 @@
+"""A linear layer for the CPU, whose result for a row does not depend on the rows beside it."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def packed_linear(weight: Tensor) -> Callable[[Tensor, Tensor | None], Tensor]:
+    """Stores the weights in oneDNN's layout once, where `linear` would convert them every call."""
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
+    multiply = torch.ops.mkldnn._linear_pointwise.default
+
+    def linear(x: Tensor, bias: Tensor | None) -> Tensor:
+        # oneDNN sums a lone row in another order, which in bf16 would change a lone request's text.
+        if x.dtype == torch.bfloat16 and x.shape[:-1] == (1,):
+            return multiply(torch.cat((x, x)), packed, bias, "none", [], "")[:1]
+        return multiply(x, packed, bias, "none", [], "")
+
+    return linear
