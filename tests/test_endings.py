@@ -318,17 +318,12 @@ class TestOneServer:
         family = psutil.Process(process.pid).children(recursive=True)
         with sent(client, "/v1/completions", {}, missing=1), all_in_flight(client) as errors:
             process.send_signal(signal.SIGTERM)
-            wait_for(lambda: refuses_connections(client))
+            wait_for(lambda: httpx.get(f"{root(client)}/health").status_code == 503)
+            assert WAYS[0].error(client).status_code == 503
             assert not any(error.done() for error in errors.values())
             assert_all_hear_503(errors)
             assert process.wait(60) == 0
         assert psutil.wait_procs(family, timeout=10)[1] == []
-
-
-def refuses_connections(client):
-    with socket.socket() as probe:
-        probe.settimeout(5)
-        return probe.connect_ex((client.base_url.host, client.base_url.port)) != 0
 
 
 def test_when_the_engine_dies_every_client_hears_and_the_server_fails(model, tmp_path):

@@ -1,11 +1,10 @@
-"""Stop in order: close the port, let calls finish, fail those that are left, and exit.
+"""Stop in order: refuse new calls, let the others finish, fail those that are left, and exit.
 
 Left alone, vLLM stops its engine without telling the requests in flight, and then waits for them.
 """
 
 import asyncio
 import contextlib
-import socket
 import threading
 import time
 from collections.abc import Iterator
@@ -16,30 +15,29 @@ from vllm.logger import init_logger
 from vllm.v1.engine.exceptions import EngineDeadError
 
 logger = init_logger("vllm.ascend_serving")
-# How long a client that is slow to read or to send can hold up the exit after the drain.
+# The time for the last errors to reach their clients. A slower client is cut off.
 _GOODBYE_SECONDS = 1.0
+_POLL_SECONDS = 0.05
 
 
 class Drain:
-    def __init__(self, engine_client: Any, server: Any) -> None:
+    def __init__(self, engine_client: Any, server: Any, api_processes: int) -> None:
+        self.has_begun = False
         self._client, self._server = engine_client, server
         self._loop, self._loop_thread = asyncio.get_running_loop(), threading.current_thread()
+        # The parent of several API processes kills them the moment that the timeout is over.
+        self._margin = _GOODBYE_SECONDS if api_processes > 1 else 0.0
         self._calls = 0
-        self._idle = threading.Event()
-        self._idle.set()
         engine_client.shutdown = partial(self._stop_engine, engine_client.shutdown)
         server.shutdown = partial(self._stop_server, server.shutdown)
 
     @contextlib.contextmanager
     def waiting_for_call(self) -> Iterator[None]:
         self._calls += 1
-        self._idle.clear()
         try:
             yield
         finally:
             self._calls -= 1
-            if not self._calls:
-                self._idle.set()
 
     def _stop_engine(self, stop: Any, timeout: float | None = None) -> None:
         """After a signal vLLM calls this in a thread, and once more on the loop as it exits.
@@ -47,22 +45,27 @@ class Drain:
         The engine is told last, since from then on it aborts the next step of a beam search or of
         a tool loop. With several API processes, vLLM would not wait at all.
         """
+        self.has_begun = True
         if timeout and threading.current_thread() is not self._loop_thread:
             logger.info("Stopping: draining in-flight requests for up to %g s.", timeout)
-            deadline = time.monotonic() + timeout
-            self._idle.wait(timeout)
+            deadline = time.monotonic() + timeout - self._margin
+            while self._calls and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
             timeout = max(0.0, deadline - time.monotonic())
         stop(timeout=timeout)
         if not self._loop.is_closed():
             fail_all = self._client.output_processor.propagate_error
             self._loop.call_soon_threadsafe(fail_all, EngineDeadError())
 
-    async def _stop_server(self, stop: Any, sockets: list[socket.socket] | None = None) -> None:
-        """uvicorn calls this at the signal, and vLLM calls it again when the engine has stopped."""
-        for listener in sockets or ():
-            # A forked engine holds the socket too. Closing ours would leave new clients waiting.
-            with contextlib.suppress(OSError):
-                listener.shutdown(socket.SHUT_RDWR)
-        drain = 0 if self._client.errored else self._client.vllm_config.shutdown_timeout
-        self._server.config.timeout_graceful_shutdown = drain + _GOODBYE_SECONDS
-        await stop(sockets=sockets)
+    async def _stop_server(self, stop: Any, **kwargs: Any) -> None:
+        """uvicorn calls this at the signal, and vLLM calls it again when the engine has stopped.
+
+        The port stays open until then. A forked engine, or the parent of several API processes,
+        holds the socket too, so closing ours would leave new clients waiting with no answer.
+        """
+        self.has_begun = True
+        deadline = time.monotonic() + self._client.vllm_config.shutdown_timeout
+        while not self._client.errored and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
+        self._server.config.timeout_graceful_shutdown = _GOODBYE_SECONDS
+        await stop(**kwargs)

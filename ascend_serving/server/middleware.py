@@ -45,6 +45,10 @@ def _null_is_the_default(original: Any, serving: Any, request: Any, *args: Any, 
     return original(serving, request, *args, **more)
 
 
+def _refusal(failure: Failure, scope: Scope) -> ASGIApp:
+    return failure.response() if scope["type"] == "http" else WebSocketClose()
+
+
 class Middleware:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -58,6 +62,11 @@ class Middleware:
             return await self._app(scope, receive, send)
         if (audience := audience_of(scope)) is Audience.PUBLIC:
             return await (await self._open_route(route_path(scope)))(scope, receive, send)
+        if self._drain.has_begun:
+            stopping = Failure(
+                HTTPStatus.SERVICE_UNAVAILABLE, "The server is stopping. Retry later."
+            )
+            return await _refusal(stopping, scope)(scope, receive, send)
         with self._drain.waiting_for_call():
             return await self._guarded(scope, receive, send, audience)
 
@@ -68,7 +77,7 @@ class Middleware:
             caller.require_on(client.input_processor)
         # Only these two settings mount routes with which the operator aborts requests.
         self._aborts_are_asked_for = envs.VLLM_SERVER_DEV_MODE or app.state.args.tokens_only
-        self._drain = Drain(client, app.state.server)
+        self._drain = Drain(client, app.state.server, app.state.args.api_server_count or 1)
         self._health = Health(client)
         config = client.vllm_config
         self._metrics = EngineMetrics(summary_of(config) if launch_of(config) else {})
@@ -83,14 +92,14 @@ class Middleware:
 
     async def _open_route(self, path: str) -> ASGIApp:
         if path in ("/health", "/ping"):
-            if fault := self._health.fault():
+            if fault := "the server is stopping" if self._drain.has_begun else self._health.fault():
                 body = {"health": "false", "reason": fault}
                 return JSONResponse(body, HTTPStatus.SERVICE_UNAVAILABLE)
             return JSONResponse({"health": "true"})
         if (
             path == "/metrics"
             and routes.runs_our_scheduler(self._client)
-            and not self._client.errored
+            and not (self._client.errored or self._drain.has_begun)
         ):
             with contextlib.suppress(asyncio.TimeoutError):
                 self._metrics.statuses = await routes.within(
@@ -111,8 +120,7 @@ class Middleware:
         except ClientDisconnect:
             return None
         except Failure as failure:
-            refusal = failure.response() if scope["type"] == "http" else WebSocketClose()
-            return await refusal(scope, receive, send)
+            return await _refusal(failure, scope)(scope, receive, send)
         token = caller.current.set(who)
         try:
             return await calls.respond(self._app, scope, receive, send, self._aborts_are_asked_for)
