@@ -48,6 +48,7 @@ REQUESTS = {
 }
 NOT_WITH_DRAFTS = ("min_p", "logit_bias", "logprob_token_ids")
 LONG_PROMPT = PROMPTS[3]
+ON_THE_LONG_PROMPT = ("seed", "another seed", "prompt_logprobs", "min_tokens")
 HARMFUL = {
     "a negative token": ([5, -1], {}),
     "a token beyond the model's": ([5, 49152], {}),
@@ -88,7 +89,7 @@ def _generate(llm, requests):
 def _requests(llm):
     speculating = llm.llm_engine.vllm_config.speculative_config
     return {
-        name: (LONG_PROMPT if "prompt" in name or "seed" in name else PROMPTS[i % 6], keys)
+        name: (LONG_PROMPT if name.startswith(ON_THE_LONG_PROMPT) else PROMPTS[i % 6], keys)
         for i, (name, keys) in enumerate(REQUESTS.items())
         if not (speculating and name in NOT_WITH_DRAFTS)
     }
