@@ -11,7 +11,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from ascend_serving.engine import seams, worker_seams
 from ascend_serving.engine.cpu.runner import TorchCpuRunner
 from ascend_serving.engine.cpu.sampling import per_draft, verify_drafts
-from ascend_serving.ops.linear import packed_linear
+from ascend_serving.engine.cpu.weights import pack_weights
 
 
 def _map_slots(
@@ -24,11 +24,6 @@ def _map_slots(
 
 
 _kernels = seams.define_cpu_kernels(_map_slots)
-
-
-def _pack_weights(layer: Any) -> None:
-    linear = packed_linear(layer.weight.data)
-    layer.cpu_linear = lambda x, weight, bias: linear(x, bias)
 
 
 def _require_kernels_for(speculation: Any) -> None:
@@ -58,9 +53,7 @@ class TorchCpuWorker(CPUWorker):
     def load_model(self, **kwargs: Any) -> None:
         super().load_model(**kwargs)
         if self.model_config.dtype != torch.float16 and torch.backends.mkldnn.is_available():
-            for layer in self.get_model().modules():
-                if hasattr(layer, "cpu_linear"):
-                    _pack_weights(layer)
+            pack_weights(self.get_model())
 
     def determine_available_memory(self) -> int:
         # The base first runs a full-size batch to warm up a compiler that we do not use. A later
