@@ -136,6 +136,16 @@ def test_without_our_keys_nothing_changes(qwen, text):
     assert launch_of(config) is None and namespace.middleware == []
 
 
+@pytest.mark.parametrize("our_command", [False, True])
+def test_modelarts_variable_leaves_vllm_serve_alone(qwen, monkeypatch, our_command):
+    monkeypatch.setenv("NPU_STATUS_FILE_PATH", "npu.yaml")
+    namespace = parse_line([qwen])
+    if not our_command:
+        del namespace.our_command
+    AsyncEngineArgs.from_cli_args(namespace)
+    assert (hooks.MIDDLEWARE in namespace.middleware) == our_command
+
+
 def test_beside_our_keys_the_vendors_pass_as_vllm_reads_them():
     text = f'{{"refresh": false, "refresh": true, "{S}": {{"enabled": true}}}}'
     assert read_additional_config(text) == {"refresh": True, S: ON}

@@ -21,7 +21,7 @@ from ascend_serving.config.launch import resolve
 from ascend_serving.config.notices import stray_keys
 from ascend_serving.config.schema import SCHEDULER, is_ours
 from ascend_serving.config.source import read_additional_config, read_data
-from ascend_serving.engine import cache_size, caller, seams, worker
+from ascend_serving.engine import cache_size, caller, request_guards, seams, worker
 from ascend_serving.engine.arguments import apply_launch, read_line
 from ascend_serving.engine.carrier import attach
 from ascend_serving.engine.checkpoint import cannot_set_up, cause_of
@@ -45,6 +45,7 @@ def install() -> None:
     seams.wrap(EngineArgs, "create_engine_config")(_create_engine_config)
     seams.wrap(InputProcessor, "process_inputs")(caller.process_inputs)
     seams.on_request_params(caller.validate_params)
+    request_guards.install()
     worker.install()
     cache_size.install()
 
@@ -94,7 +95,9 @@ def _from_cli_args(original: Any, cls: type, namespace: argparse.Namespace) -> A
     )
     # vLLM reads this list later, when it builds the app.
     middleware = getattr(namespace, "middleware", None)
-    wanted = _concerns_us(args) or has_tenant_keys() or "NPU_STATUS_FILE_PATH" in os.environ
+    # This variable is ModelArts' own, so it must not change a plain `vllm serve`.
+    watches_npu = getattr(namespace, "our_command", False) and "NPU_STATUS_FILE_PATH" in os.environ
+    wanted = _concerns_us(args) or has_tenant_keys() or watches_npu
     if middleware is not None and wanted and MIDDLEWARE not in middleware:
         namespace.middleware = [*middleware, MIDDLEWARE]
     args.grpc = getattr(namespace, "grpc", False)

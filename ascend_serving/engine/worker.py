@@ -3,7 +3,7 @@
 import hashlib
 from typing import Any
 
-from ascend_serving.engine import request_guards, seams, worker_seams
+from ascend_serving.engine import seams, worker_seams
 from ascend_serving.engine.scope import is_switched_on
 
 # Our ops that run in this process. They are part of the compile cache's key, or a graph that was
@@ -17,7 +17,6 @@ def install() -> None:
 
     WorkerWrapperBase.load_model = _load_model
     seams.wrap(VllmConfig, "compute_hash")(_compute_hash)
-    request_guards.install()
 
 
 def _load_model(wrapper: Any, *args: Any, **kwargs: Any) -> None:
