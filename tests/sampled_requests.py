@@ -52,6 +52,8 @@ ON_THE_LONG_PROMPT = ("seed", "another seed", "prompt_logprobs", "min_tokens")
 HARMFUL = {
     "a negative token": ([5, -1], {}),
     "a token beyond the model's": ([5, 49152], {}),
+    "min_tokens past the context": ([5], {"min_tokens": 10**6, "max_tokens": 10**6}),
+    "a seed that the second sample overflows": ([5], {"seed": 2**64 - 1, "n": 2}),
     "an empty tag": ([5], {"structured_outputs": {"structural_tag": ""}}),
     "an empty schema": ([5], {"structured_outputs": {"json": ""}}),
     "nothing allowed": ([5], {"structured_outputs": {"regex": "a"}, "allowed_token_ids": FEW}),

@@ -22,6 +22,7 @@ KEYS = {
     "overload": {"max_queued_requests": 3, "max_wait_ms": 6000},
 }
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+YES_OR_NO = {"structured_outputs": {"choice": ["yes", "no"]}}
 ENDLESS = {"prompt": "One", "max_tokens": 1000, "stream": True, "extra_body": {"ignore_eos": True}}
 
 
@@ -109,6 +110,36 @@ def test_structured_output(client):
     }
     reply = chat(client, response_format=form, max_tokens=60)
     assert json.loads(reply.choices[0].message.content)["city"] in ("Paris", "Rome")
+
+
+def test_a_grammar_ends_the_answer_despite_ignore_eos(client):
+    (choice,) = chat(client, extra_body=YES_OR_NO | {"ignore_eos": True}).choices
+    assert choice.message.content in ("yes", "no") and choice.finish_reason == "stop"
+
+
+def test_min_tokens_holds_where_the_grammar_can_go_on(client):
+    letters = {"structured_outputs": {"regex": "[a-z]+"}, "min_tokens": 6}
+    assert chat(client, max_tokens=6, extra_body=letters).usage.completion_tokens == 6
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (YES_OR_NO | {"min_tokens": 8}, "Remove min_tokens"),
+        (YES_OR_NO | {"allowed_token_ids": [300]}, "Remove allowed_token_ids"),
+        ({"structured_outputs": {"json": ""}}, "does not compile"),
+        ({"structured_outputs": {"json_object": False}}, "json_object"),
+        ({"bad_words": [" "]}, "bad_words"),
+        ({"top_k": 10**30, "temperature": 1}, "top_k"),
+        ({"vllm_xargs": {"theirs": [10**30]}}, "theirs"),
+        ({"repetition_detection": {"max_pattern_size": 10**30, "min_count": 2}}, "pattern_size"),
+        ({"repetition_penalty": 1e300}, "repetition_penalty"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_the_engine_cannot_do_is_a_400_with_the_cause(client, body, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        chat(client, extra_body=body)
 
 
 def test_a_disconnect_frees_the_request(client, url):

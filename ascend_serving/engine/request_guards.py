@@ -1,4 +1,4 @@
-"""Requests that pass vLLM's own checks and would then kill its engine."""
+"""Requests that pass vLLM's own checks and would then kill its engine, or fail with no cause."""
 
 import copy
 from collections.abc import Iterable
@@ -6,8 +6,10 @@ from itertools import chain
 from typing import Any
 
 from vllm.logger import init_logger
+from vllm.utils import length_from_prompt_token_ids_or_embeds
 
 from ascend_serving.engine import seams, worker_seams
+from ascend_serving.engine.request_numbers import check_numbers
 from ascend_serving.engine.scope import is_switched_on
 
 logger = init_logger("vllm.ascend_serving")
@@ -22,17 +24,64 @@ def install() -> None:
     worker_seams.wrap_grammar_compilation(_compile_grammar)
 
 
-def _process_inputs(original: Any, processor: Any, *args: Any, **kwargs: Any) -> Any:
-    request = original(processor, *args, **kwargs)
+def _process_inputs(
+    original: Any,
+    processor: Any,
+    request_id: str,
+    prompt: Any,
+    params: Any,
+    *args: Any,
+    **more: Any,
+) -> Any:
     config = processor.vllm_config
-    if is_switched_on(config):
-        vocabulary = range(config.model_config.get_vocab_size())
-        # The placeholders of images and embeddings need not be words of the vocabulary.
-        if vocabulary and not request.mm_features and request.prompt_embeds is None:
-            _require_known(request.prompt_token_ids, vocabulary, "The prompt")
-        if request.sampling_params is not None:
-            _check_sampling(request.sampling_params, vocabulary, config)
+    if not is_switched_on(config):
+        return original(processor, request_id, prompt, params, *args, **more)
+    _check_bad_words(getattr(params, "bad_words", None) or [], processor.tokenizer)
+    request = original(processor, request_id, prompt, params, *args, **more)
+    vocabulary = range(config.model_config.get_vocab_size())
+    # The placeholders of images and embeddings need not be words of the vocabulary.
+    if vocabulary and not request.mm_features and request.prompt_embeds is None:
+        _require_known(request.prompt_token_ids, vocabulary, "The prompt")
+    if request.sampling_params is not None:
+        _check_sampling(request.sampling_params, vocabulary, config)
+        _check_min_tokens(request, config.model_config.max_model_len)
+        _check_grammar(request.sampling_params, processor)
+    check_numbers(request, signed_seeds=processor.use_v2_model_runner)
     return request
+
+
+def _check_bad_words(words: list[str], tokenizer: Any) -> None:
+    for word in words if tokenizer is not None else ():
+        if not tokenizer.encode(text=word.lstrip(), add_special_tokens=False):
+            raise ValueError(
+                f"bad_words has {word!r}, which leaves no token once its leading whitespace is "
+                "dropped. Remove it. To ban a blank token, use logit_bias."
+            )
+
+
+def _check_min_tokens(request: Any, max_model_len: int) -> None:
+    """vLLM ends no answer short of `min_tokens`, even at the end of the context."""
+    prompt = length_from_prompt_token_ids_or_embeds(request.prompt_token_ids, request.prompt_embeds)
+    if request.sampling_params.min_tokens > max_model_len - prompt:
+        raise ValueError(
+            f"The context has room for {max_model_len - prompt} tokens after this prompt, which is "
+            "less than min_tokens. Lower it, or shorten the prompt."
+        )
+
+
+def _check_grammar(params: Any, processor: Any) -> None:
+    if params.structured_outputs is None:
+        return
+    if params.structured_outputs.json_object is False:
+        raise ValueError(
+            "structured_outputs has json_object set to false, so it asks for nothing. "
+            "Set it to true, or leave structured_outputs out."
+        )
+    if params.ignore_eos:  # A grammar accepts nothing after its end, so the answer ends there.
+        params.ignore_eos = False
+        params.update_from_generation_config(
+            processor.generation_config_fields, processor.renderer.get_eos_token_id()
+        )
 
 
 def _check_sampling(params: Any, vocabulary: range, config: Any) -> None:

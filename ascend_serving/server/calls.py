@@ -24,7 +24,7 @@ from ascend_serving.engine import caller, seams
 from ascend_serving.engine.carrier import launch_of
 from ascend_serving.engine.translate import call_header, claimed_keys, refusal_in
 from ascend_serving.scheduler.job import EVERYONE_ELSE
-from ascend_serving.server.failures import Failure, refused
+from ascend_serving.server.failures import Failure, refused, rejected_by_grammar
 
 logger = init_logger("vllm.ascend_serving")
 _STOPPED = (HTTPStatus.SERVICE_UNAVAILABLE, "The engine has stopped or is stopping. Retry later.")
@@ -115,6 +115,9 @@ def _raise_if_failed(result: Any, engine: Any, params: Any, call: _Call, batch: 
         raise refused(refusal, batch.size, tenant, launch.policy)
     for choice in result.outputs if isinstance(result.outputs, list) else ():
         if choice.finish_reason == "error":
+            # vLLM sends a token with an error only when the request's grammar has rejected it.
+            if choice.token_ids and params.structured_outputs:
+                raise rejected_by_grammar(params)
             raise Failure(*INTERNAL)
         # An engine that has been told to stop aborts each new request.
         if choice.finish_reason == "abort" and not call.aborts_are_asked_for:

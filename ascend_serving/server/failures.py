@@ -13,6 +13,7 @@ from ascend_serving.scheduler.settings import Settings
 
 RETRY_AFTER_SECONDS = 5
 _RETRY = {"Retry-After": str(RETRY_AFTER_SECONDS)}
+_TOKEN_BANS = ("min_tokens", "allowed_token_ids", "bad_words")
 # Each status's error type, and its headers.
 _KINDS = {
     HTTPStatus.UNAUTHORIZED: ("AuthenticationError", {"WWW-Authenticate": "Bearer"}),
@@ -74,3 +75,18 @@ def refused(refusal: Refusal, choices: int, tenant: str, settings: Settings) -> 
         f"The request asks for {choices} choices (its prompts times n), but {limit} is "
         f"{most:.0f}. Split it into smaller requests.",
     )
+
+
+def rejected_by_grammar(params: Any) -> Failure:
+    """Whether a grammar and the other settings leave a token is known only as the answer grows."""
+    if rivals := " or ".join(name for name in _TOKEN_BANS if getattr(params, name)):
+        message = (
+            f"The structured output cannot go on: {rivals} forbids every token that its grammar "
+            f"allows next, or its end. Remove {rivals}, or change the grammar."
+        )
+    else:
+        message = (
+            "The structured output's grammar does not compile, or allows no next token. "
+            "Correct its schema, regex or grammar."
+        )
+    return Failure(HTTPStatus.BAD_REQUEST, message)
