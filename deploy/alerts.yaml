@@ -31,6 +31,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} gets more than it can compute. Add a replica."
+      - alert: Overloaded
+        expr: max by (instance) (ascend_serving:overloaded) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Waits on {{ $labels.instance }} may pass max_ttft_ms. Add a replica."
       - alert: RequestsRejected
         expr: sum by (instance, reason) (rate(ascend_serving:requests_rejected_total[5m])) > 0
         for: 5m

@@ -23,7 +23,7 @@ class Job:
 
     id: str
     arrival: float
-    # What must be computed before the next output: the prompt, and after a preemption the output.
+    # Its prompt and its output so far, all of which must be computed before the next token.
     prefill: int
     # None where the client set no limit.
     max_tokens: int | None
@@ -34,18 +34,40 @@ class Job:
     # The jobs of one API call, one for each prompt and sample, queue or are refused together.
     call: str | None = None
     call_size: int = 1
+    warm_up: bool = False  # the engine's own work, which no account counts
 
-    admitted: bool = False  # it holds a seat and memory
-    computed: int = 0  # before admission, the tokens last seen in the prefix cache
+    # The engine's adapter keeps these up to date.
+    computed: int = 0
     generated: int = 0
+    cached: int = 0  # the tokens that it would start from, while it is not admitted
+    # A hybrid model caches its state only where a chunk ends. Others share this many tokens.
+    shared_prefix: int = 0
     first_token_at: float | None = None
-    late: bool = False  # it can no longer meet its first-token deadline
+
+    # The policy keeps these.
+    fallback: Target = NO_TARGET  # its tenant's, for when a tighter one of its own is lost
+    deadline: float = math.inf  # for its first token, by the target that is still pursued
+    admitted: bool = False  # it holds a seat and memory
+    late: bool = False  # it can no longer meet any first-token deadline
     promoted: bool = False  # it waited too long at its own urgency, and is never displaced
 
     @property
-    def remaining(self) -> int:
-        return self.prefill - self.computed
+    def position(self) -> int:
+        """Where its next chunk starts."""
+        return self.computed or self.cached
 
     @property
-    def deadline(self) -> float:
-        return self.arrival + self.target.ttft
+    def remaining(self) -> int:
+        return self.prefill - (self.computed or self.cached)
+
+    @property
+    def max_wait(self) -> float:
+        return max(self.fallback.max_ttft, self.target.ttft)
+
+    def fall_back(self) -> bool:
+        """Give up its own first-token deadline for its tenant's. False if that is no later."""
+        later = self.arrival + self.fallback.ttft
+        if later <= self.deadline:
+            return False
+        self.deadline = later
+        return True

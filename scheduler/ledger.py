@@ -26,14 +26,18 @@ class Ledger:
     def of(self, tenant: str) -> Account:
         return self.accounts[self._label(tenant)]
 
-    def first_admitted(self, job: Job) -> None:
-        account = self.of(job.tenant)
+    def first_admitted(self, job: Job, cached_tokens: int) -> None:
+        account = self._of(job)
         account.prompt_tokens += job.prefill
-        account.cached_tokens += job.computed
+        account.cached_tokens += cached_tokens
 
     def completed(self, job: Job, output_tokens: int, now: float) -> None:
         first = now if job.first_token_at is None else job.first_token_at
-        met = first <= job.deadline and now - first <= job.target.tpot * max(1, output_tokens - 1)
-        account = self.of(job.tenant)
+        on_pace = now - first <= job.target.tpot * max(1, output_tokens - 1)
+        met = first - job.arrival <= job.target.ttft and on_pace
+        account = self._of(job)
         account.met += met
         account.missed += not met
+
+    def _of(self, job: Job) -> Account:
+        return Account() if job.warm_up else self.of(job.tenant)

@@ -3,53 +3,55 @@
 The caller owns the clock and the engine. It reports what happened, and asks for the next plan.
 """
 
-import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from .admission.engine import EngineView
 from .admission.memory import MemoryForecast
 from .admission.overload import Backlog, Refusal, Shed
 from .admission.reason import Reason
-from .admission.seats import Admission, Cache
+from .admission.seats import Admission, cheapest_to_lose
+from .admission.turns import Turns
 from .cost.model import CostModel, Work
 from .cost.timeline import Timeline
+from .cost.usage import Usage
 from .job import Job
 from .ledger import Ledger
 from .order.base import Outlook
 from .order.factory import make_order
+from .order.lateness import Demand, Lateness
 from .order.quota import Quotas
 from .settings import Engine, Settings
+from .step.budget import Budget, Situation
 from .step.chunks import Chunks, WholePrompts
 from .step.fill import Fill
 from .step.pace import Pace
-from .step.slack import TPOT_AIM, next_token_due
 
-# Margins, in mean errors of the cost model. The bank forgives a long step; a cap on gaps does not.
-_BANK_MARGIN = 1.5
-_GAP_MARGIN = 3.5
-# A new request must wait for the steps in flight, so none takes more than this part of the TTFT.
-_MAX_STEP_OF_TTFT = 0.125
-# Whatever the decodes need, prefill advances at least this often.
-_MAX_PREFILL_PAUSE = 1.0
-_MIN_PREFILL_SHARE = 0.05
 _CACHE_LOOKUPS_PER_STEP = 4
+_STEP_LIMITS = (Reason.STEP_TOKENS, Reason.STEP_TIME, Reason.HELD)
+_OWN_OBSTACLES = (Reason.INPUT, Reason.LORA_SLOTS)
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
     grants: Mapping[Job, int]  # prefill tokens, in order of service
-    decodes: bool
+    decodes: bool = True
+    loads: Sequence[Job] = ()  # to be admitted with no tokens, while a connector loads their KV
     displaced: Sequence[Job] = ()  # to be preempted first
 
 
 class Policy:
-    def __init__(self, settings: Settings, engine: Engine, cache: Cache) -> None:
-        self.settings = replace(settings, step_tokens=min(settings.step_tokens, engine.step_tokens))
+    def __init__(self, settings: Settings, engine: Engine, view: EngineView) -> None:
+        step_tokens = settings.step_tokens
+        if engine.min_chunk > 1:  # a step must hold one such chunk, beside every decode
+            step_tokens = max(step_tokens, engine.min_chunk + engine.seats * engine.decode_tokens)
+        step_tokens = min(step_tokens, engine.step_tokens)
+        self.settings = replace(settings, step_tokens=step_tokens)
         self.cost = CostModel(engine.graph_sizes)
         self.timeline = Timeline(self.cost)
-        self.backlog = Backlog(settings)
         self.ledger = Ledger(settings.label)
+        self.demand = Demand()
         self.limit = Reason.STEP_TOKENS  # what ended the last step that had prefill waiting
         # Dicts as ordered sets. A job is in exactly one of the three.
         self.waiting: dict[Job, None] = {}
@@ -57,84 +59,97 @@ class Policy:
         self.decoding: dict[Job, None] = {}
 
         self._engine = engine
-        self._cache = cache
+        self._view = view
         self._order = make_order(settings)
+        self.backlog = Backlog(settings, self._order)
         self._quotas = Quotas(
             lambda: make_order(settings), lambda name: settings.tenant(name).max_running
         )
+        self._usage = Usage()
+        self._lateness = Lateness(self.cost, self._usage)
+        self._budget = Budget(self.cost, step_tokens, engine.min_chunk)
         self._forecast = MemoryForecast(engine, settings.new_token_ratio)
-        self._pace = Pace(self.settings.step_tokens)
+        self._pace = Pace(step_tokens)
+        self._turns = Turns()
+        self._present: Counter[str] = Counter()  # jobs by their tenant's label
         self._to_look_up: deque[Job] = deque()
         self._shed: list[Shed] = []
         self._loading: set[Job] = set()
-        self._followers: set[Job] = set()
-        self._caps_gaps = any(tenant.max_gap < math.inf for tenant in settings.tenants.values())
-        self._decodes_skipped = False
-        self._last_prefill = -math.inf
+        self._passed: dict[Job, Reason] = {}
+        self._plan = Plan({})
+        self._refused: dict[Job, None] = {}
 
     def plan(self, now: float) -> Plan:
-        if not self.waiting and not self.prefilling:
-            self._last_prefill = now
-            self._pace.reset()
-            return Plan({}, decodes=True)
+        self._plan = self._plan_prefill(now) if self.waiting or self.prefilling else self._idle()
+        return self._plan
+
+    def _idle(self) -> Plan:
+        self.demand, self._passed = Demand(), {}
+        self._budget.caught_up_to(0.0)
+        self._pace.reset()
+        return Plan({})
+
+    def _plan_prefill(self, now: float) -> Plan:
         self._refresh_cached()
         start = self.timeline.next_start(now)
+        for job in self._quotas.release(self._outlook(start)):
+            self._line_up(job)
+        blocked = {job for job, why in self._passed.items() if why in _OWN_OBSTACLES}
+        self.demand = self._lateness.demand(start, self._budget.withheld, blocked)
+        self._budget.caught_up_to(self.demand.prefill_time)
+        step = self._open_step(start)
+        admission = Admission(
+            self.settings, self._engine, self._view, self._forecast, self._order,
+            self.prefilling, self.decoding,
+        )  # fmt: skip
+        fill = Fill(
+            step, admission, self._engine, self._view, self._turns, self._order,
+            self.settings.max_prefills, now, self._loading,
+        )  # fmt: skip
+        self.limit = fill.run(self._order.candidates(self._outlook(start)), self._refused)
+        self._passed = fill.passed
+        displaced = admission.displaced or self._break_encoder_deadlock(fill.without_encoder)
+        return Plan(step.grants, step.decodes, fill.loads, displaced)
+
+    def _break_encoder_deadlock(self, blocked: list[Job]) -> list[Job]:
+        """A chunk may need two images at once, so half-done prompts can wait on each other."""
+        holders = self._view.stuck_encoder_holders(blocked) if blocked else None
+        if holders is None:
+            return []
+        if len(holders) > 1:
+            return [min(holders, key=cheapest_to_lose)]
+        for job in holders or blocked:  # nothing but its own images is in its way
+            self._refuse(job, Refusal.NEVER_FITS)
+        return []
+
+    def _open_step(self, start: float) -> Chunks | WholePrompts:
+        settings = self.settings
         decodes = Work(
             decodes=len(self.decoding) * self._engine.decode_tokens,
             context=sum([job.computed for job in self.decoding]),
         )
-        outlook = self._outlook(decodes, start)
-        for job in self._quotas.release(outlook):
-            self._order.put(job)
-        step = self._open_step(decodes, start, now)
-        admission = Admission(
-            self.settings, self._engine, self._forecast, self._cache, self.prefilling, self.decoding
-        )
-        fill = Fill(step, admission, self._cache, self.settings.max_prefills)
-        self.limit = fill.run(self._order, outlook, self._pace.tokens, self._loading)
+        if not settings.chunking:
+            # A runner that speculates feeds wrong tokens to a decode that skipped a step.
+            first = self._engine.decode_tokens > 1 or not self._plan.decodes
+            return WholePrompts(decodes, settings.step_tokens, decodes_first=first)
+        situation = Situation(
+            self.decoding, decodes, start, self.timeline.in_flight_time, self.demand,
+            self._usage.prefill_share, self._forecast.lengths.least,
+            ttft=min([settings.target_of(label).ttft for label in self._present]),
+            max_gap=min([settings.max_gap, *(settings.tenant(n).max_gap for n in self._present)]),
+        )  # fmt: skip
+        allowance = self._budget.allow(situation)
+        waited = self.limit in (Reason.KV_NOW, Reason.KV_FUTURE)
+        pace = self._pace.tokens(waited, self._budget.cheap_chunk(decodes) if waited else 0)
+        return Chunks(decodes, settings.step_tokens, self.cost, start, allowance, pace)
 
-        self._followers = fill.followers
-        self._decodes_skipped = not step.decodes
-        self._pace.update(self.limit in (Reason.KV_NOW, Reason.KV_FUTURE))
-        if step.grants:
-            self._last_prefill = now
-        return Plan(step.grants, step.decodes, admission.displaced)
-
-    def _open_step(self, decodes: Work, start: float, now: float) -> Chunks | WholePrompts:
-        tokens = self.settings.step_tokens
-        if not self.settings.chunking:
-            return WholePrompts(decodes, tokens, decodes_first=self._decodes_skipped)
-        force = not self.decoding or now - self._last_prefill > _MAX_PREFILL_PAUSE
-        return Chunks(decodes, tokens, self.cost, start, self._allowance(decodes, start), force)
-
-    def _allowance(self, decodes: Work, start: float) -> float:
-        """How long the step may be planned to take."""
-        # Under several times the step's overhead, a limit for TTFT's sake would defeat itself.
-        seconds = max(
-            self.settings.tightest.ttft * _MAX_STEP_OF_TTFT, 4 * self.cost.overhead(decodes)
-        )
-        if self.decoding:
-            margin = _BANK_MARGIN * self.cost.error
-            due = next_token_due(self.decoding, start, self.cost.predict(Work(decodes=1)))
-            banked = (due - start - margin * self.timeline.in_flight_time) / (1 + margin)
-            capped = self._max_gap() / (1 + _GAP_MARGIN * self.cost.error)
-            seconds = min(seconds, banked, capped)
-        return seconds
-
-    def _max_gap(self) -> float:
-        names = {job.tenant for job in self.decoding} if self._caps_gaps else ()
-        return min([self.settings.max_gap, *(self.settings.tenant(n).max_gap for n in names)])
-
-    def _outlook(self, decodes: Work, start: float) -> Outlook:
-        """In the long run, steps last one gap, and prefill gets what the decodes leave of it."""
-        step_time = self.cost.predict(decodes.with_chunk(0, self.settings.step_tokens))
-        step_time = min(step_time, self.settings.tightest.ttft * _MAX_STEP_OF_TTFT)
-        if self.settings.chunking:
-            step_time = min(
-                step_time, self.settings.tightest.tpot * TPOT_AIM, self.settings.max_gap
-            )
-        share = 1 - self.cost.overhead(decodes) / step_time if step_time else 1.0
-        return Outlook(start, self.cost.prefill_time, max(share, _MIN_PREFILL_SHARE), step_time)
+    def _outlook(self, start: float) -> Outlook:
+        usage = self._usage
+        late_share = max(self.settings.late_share, self.demand.share)
+        return Outlook(
+            start, self.cost.prefill_time, usage.prefill_share, usage.step_time, late_share,
+            usage.job_overhead,
+        )  # fmt: skip
 
     def _refresh_cached(self) -> None:
         """Prefixes enter and leave the cache while jobs wait, so look a few up again in turn."""
@@ -142,17 +157,23 @@ class Policy:
             job = self._to_look_up.popleft()
             if job in self.waiting:
                 self._to_look_up.append(job)
-                cached, _ = self._cache.lookup(job)
-                if cached != job.computed:
-                    job.computed = cached
+                before = job.cached
+                self._view.lookup(job)
+                if job.cached != before:
                     self._line_up(job)
 
     def _line_up(self, job: Job) -> None:
-        (self._quotas if self._quotas.holds(job) else self._order).put(job)
+        if self._quotas.holds(job):
+            self._quotas.put(job)
+        else:
+            self._order.put(job)
+            self._lateness.put(job)
 
-    # What the engine reports.
+    # What the engine reports. It has brought each job's counts up to date.
 
     def arrived(self, job: Job) -> None:
+        job.fallback = self.settings.target_of(job.tenant)
+        job.deadline = job.arrival + job.target.ttft
         shed = self.backlog.shed_for(job)
         for each in shed:
             self._refuse(each.job, each.refusal)
@@ -161,21 +182,20 @@ class Policy:
             self._enqueue(job)
 
     def returned(self, job: Job) -> None:
-        """A job that had started waits again, with `prefill` and `computed` brought up to date."""
+        """A job that had started waits again. It stays admitted if it holds computed tokens."""
         self._leave(job)
+        job.admitted = job.computed > 0
         self._enqueue(job)
 
-    def preempted(self, job: Job, for_memory: bool) -> None:
+    def preempted(self, job: Job) -> None:
         self.ledger.of(job.tenant).preempted += 1
-        if for_memory:
-            self._forecast.lengths.back_off()
         self.returned(job)
 
     def loading(self, job: Job) -> None:
         """Its KV is on the way from elsewhere. It keeps a seat and its memory until it returns."""
         self._leave(job)
-        job.admitted = True
-        self.prefilling[job] = None
+        job.admitted, job.late = True, False
+        self._enter(job, self.prefilling)
         self._loading.add(job)
 
     def _enqueue(self, job: Job) -> None:
@@ -183,27 +203,32 @@ class Policy:
         if whole or self._engine.blocks_for(job.prefill) > self._engine.total_blocks:
             self._refuse(job, Refusal.NEVER_FITS)
             return
-        if job.admitted:
-            self.prefilling[job] = None
-        else:
-            self.waiting[job] = None
-            job.computed, _ = self._cache.lookup(job)
+        self._enter(job, self.prefilling if job.admitted else self.waiting)
+        if not job.admitted:
+            self._view.lookup(job)
             self._to_look_up.append(job)
         self._line_up(job)
 
     def started(self, scheduled: Mapping[Job, int], now: float) -> None:
         """The engine took a step with these tokens, which may be fewer than were planned."""
-        work = Work()
+        self._refused = {
+            job: None
+            for job in (*self._plan.grants, *self._plan.loads)
+            if job not in scheduled
+            and job not in self._loading
+            and (job in self.waiting or job in self.prefilling)
+        }
+        work, prefill_time, starts = Work(), 0.0, 0
         decoders: defaultdict[str, list[Job]] = defaultdict(list)
         seconds: defaultdict[str, float] = defaultdict(float)
         for job, tokens in scheduled.items():
             if job in self.decoding:
-                job.computed += 1
-                job.generated += 1
                 decoders[job.tenant].append(job)
             else:
-                work = work.with_chunk(job.computed, tokens)
-                seconds[job.tenant] += self._advance_prefill(job, tokens)
+                work = work.with_chunk(job.computed - tokens, tokens)
+                starts += not job.admitted
+                prefill_time += (spent := self._advance_prefill(job, tokens))
+                seconds[job.tenant] += spent
         for tenant, jobs in decoders.items():
             tokens = sum(map(scheduled.__getitem__, jobs))
             context = sum([job.computed for job in jobs])
@@ -212,25 +237,33 @@ class Policy:
         for tenant, spent in seconds.items():
             self.ledger.of(tenant).device_seconds += spent
         self._order.charge(seconds)
-        self.timeline.started(work, now)
+        step_time = self.timeline.started(work, now)
+        if self.demand.tokens:
+            held_back = self.limit in (Reason.STEP_TIME, Reason.HELD)
+            unused = max(0.0, step_time * self.cost.efficiency - sum(seconds.values()))
+            withheld = unused * held_back
+            self._budget.spent(step_time, prefill_time, withheld, held_back)
+            self._usage.record(step_time, prefill_time, withheld, starts)
+            if len(self._order) > len(self._passed):
+                self._usage.record_full(step_time, prefill_time)
 
     def _advance_prefill(self, job: Job, tokens: int) -> float:
-        seconds = self.cost.prefill_time(job.computed, tokens)
+        seconds = self.cost.prefill_time(job.computed - tokens, tokens)
         self._order.served(job, seconds)
-        self.waiting.pop(job, None)
+        self._turns.discard(job)
         if job in self.backlog:
             self.backlog.discard(job)
-            self.ledger.first_admitted(job)
+            self.ledger.first_admitted(job, cached_tokens=job.computed - tokens)
         job.admitted = True
-        job.computed += tokens
-        if job.remaining > 0:
-            self.prefilling[job] = None
-        else:
+        if job.remaining <= 0:
             self._leave(job)
-            self.decoding[job] = None
-            job.generated += 1
+            self._enter(job, self.decoding)
             self.ledger.of(job.tenant).deferred += job.late
             job.late = False
+            self._budget.prompt_finished()
+        elif job in self.waiting:
+            del self.waiting[job]
+            self.prefilling[job] = None
         return seconds
 
     def step_finished(self, now: float) -> None:
@@ -238,6 +271,7 @@ class Policy:
 
     def completed(self, job: Job, output_tokens: int, now: float) -> None:
         self._forecast.lengths.finished(output_tokens)
+        self._budget.completed(now - job.arrival)
         self.ledger.completed(job, output_tokens, now)
         self.withdrawn(job)
 
@@ -246,11 +280,20 @@ class Policy:
         self._quotas.ended(job)
         self.backlog.discard(job)
 
+    def _enter(self, job: Job, state: dict[Job, None]) -> None:
+        state[job] = None
+        self._present[self.settings.label(job.tenant)] += 1
+
     def _leave(self, job: Job) -> None:
         for state in (self.waiting, self.prefilling, self.decoding):
-            state.pop(job, None)
+            if job in state:
+                del state[job]
+                self._present -= Counter([self.settings.label(job.tenant)])
         self._loading.discard(job)
+        self._refused.pop(job, None)
         self._order.discard(job)
+        self._lateness.discard(job)
+        self._turns.discard(job)
         if not self.waiting:
             self._to_look_up.clear()
 
@@ -273,9 +316,9 @@ class Policy:
         """Why a waiting job waits: a cause of its own, or else the limit that ended the step."""
         if self._quotas.holds(job):
             return Reason.TENANT_QUOTA
-        if job in self._followers:
-            return Reason.SHARED_PREFIX
-        return Reason.LATE if job.late else self.limit
+        if job in self._passed:
+            return self._passed[job]
+        return Reason.LATE if job.late and self.limit in _STEP_LIMITS else self.limit
 
     def waiting_reasons(self) -> Counter[Reason]:
         return Counter(map(self.reason, self.waiting))

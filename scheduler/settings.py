@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import cached_property
 
 from .job import EVERYONE_ELSE, NO_TARGET, Target
 
@@ -69,11 +68,6 @@ class Settings:
     def target_of(self, name: str) -> Target:
         return self.tenant(name).target or self.target
 
-    @cached_property
-    def tightest(self) -> Target:
-        targets = [self.target, *(self.target_of(name) for name in self.tenants)]
-        return Target(min(t.ttft for t in targets), min(t.tpot for t in targets))
-
 
 @dataclass(frozen=True)
 class Engine:
@@ -86,3 +80,5 @@ class Engine:
     decode_tokens: int = 1  # more with speculative decoding
     graph_sizes: tuple[int, ...] = ()
     max_loras: float = math.inf
+    min_chunk: int = 1  # a hybrid model that caches prefixes takes prompts in whole blocks
+    preempts: bool = True  # a prefill node must not: its KV is promised to a decode node

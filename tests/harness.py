@@ -20,10 +20,23 @@ MODES = {
     "slo": {"slo": SLO},
 }
 
+_BASE = read_profile("8b-910b")
+DEVICES = {
+    name: _BASE.model_copy(update=changes)
+    for name, changes in {
+        "dense": {},
+        "eager": {"prefill_floor_ms": 80},
+        "experts": {"floor_ms": 1, "base_ms": 12, "token_us": 45, "tile": 1, "context_ns": 30}
+        | {"experts_ms": 30, "prefill_floor_ms": 70},
+        "noisy": {"noise": 0.25, "stall_share": 0.01, "stall_ms": 300},
+        "stepped": {"token_us": 0, "token_steps_ms": {96: 10, 320: 24, 700: 52, 1500: 105}},
+    }.items()
+}
+
 
 @cache
 def _replica(flags, config, kv_tokens):
-    profile = read_profile("8b-910b").model_copy(update={"kv_tokens": kv_tokens})
+    profile = _BASE.model_copy(update={"kv_tokens": kv_tokens})
     line = parse_line(
         ["model", "--no-enable-prefix-caching", *flags.split(), "--additional-config", config]
     )
@@ -87,6 +100,8 @@ class Watched(Simulation):
         assert scheduler.get_request_counts() == (0, 0) and not scheduler.requests
         assert not (policy.waiting or policy.prefilling or policy.decoding or policy.backlog.tokens)
         assert not (policy._order or policy._quotas._taken or policy._quotas._held)
+        assert not (policy._present or policy._lateness._jobs or policy._turns._next)
+        assert not any(getattr(scheduler.encoder_cache_manager, "cached", {}).values())
 
 
 def watch(*args, **kwargs):

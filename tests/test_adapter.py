@@ -17,6 +17,7 @@ requests = st.lists(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overlap", OVERLAP)
 @pytest.mark.parametrize("mode", MODES)
 @settings(max_examples=12)

@@ -135,7 +135,9 @@ class Pinning(Watched):
 def test_a_pin_is_computed_first_never_evicted_and_back_after_a_reset(monkeypatch):
     workload = amid_traffic(8)
     run = Pinning(workload, workload.prompt_tokens(0, 0)[:2060], monkeypatch)
-    assert describe(run.scheduler)["pinned_tokens"] == 2048
+    status = describe(run.scheduler)
+    assert status["pinned_tokens"] == 2048
+    assert status["tenants"]["*"]["met"] == status["tenants"]["*"]["prompt_tokens"] == 0
     assert run.scheduler.reset_prefix_cache() and not run.scheduler.pins.ready
     run.compute_pins()
     run.run()

@@ -60,6 +60,7 @@ def test_simulate_compares_runs_by_class_and_users_text_stays_text(tmp_path, cap
     )
 
 
+@pytest.mark.slow
 def test_plan_gives_a_launch_line_that_passes(qwen, capsys):
     words = ["plan", "--requests", "30", "--output-scale", "0.05", "--rate", "60", "--json"]
     words += ["--profile", "70b-8xh200"]

@@ -52,11 +52,11 @@ def test_for_memory_as_few_go_as_make_room_and_none_in_vain(prompt, priorities, 
     assert (run.records[4].ttft < 0.5) == bool(victims)
 
 
-@pytest.mark.parametrize(("priorities", "victim"), [([0, 0], 1), ([1, 0], 0)])
+@pytest.mark.parametrize(("priorities", "victim"), [([0, 0, 0], 1), ([1, 0, 0], 0)])
 def test_victims_go_by_least_urgency_then_least_work_lost(priorities, victim):
-    rows = [(0, 100, 200), (2, 100, 200), (2.5, 100, 5)]
+    rows = [(0, 900, 200), (1, 100, 200), (2, 900, 200), (2.5, 100, 5)]
     run = watch(
-        trace(*rows, priority=[*priorities, -1]), ours("--max-num-seqs 2", policy="priority")
+        trace(*rows, priority=[*priorities, -1]), ours("--max-num-seqs 3", policy="priority")
     )
     assert preempted(run) == [victim]
 

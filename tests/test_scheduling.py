@@ -50,6 +50,7 @@ def test_prefix_order_serves_the_longest_cached_first():
     assert run.steps_of(2)[0] <= run.steps_of(1)[0] < run.steps_of(1)[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys", [{"order": "shortest"}, {"order": "prefix"}, {"slo": SLO}], ids=str
 )
@@ -66,7 +67,9 @@ def test_no_order_starves_a_long_prompt_under_endless_short_ones(keys):
 def test_late_requests_get_their_share_of_prefill():
     rows = [(0, 20_000, 1)] * 8 + [(1 + i / 30, 500, 1) for i in range(900)]
     for share in (0.1, 0.4):
-        run = watch(trace(*rows), ours(slo=SLO, overload={"late_share": share}))
+        run = watch(
+            trace(*rows), ours(slo=SLO | {"max_ttft_ms": 1e6}, overload={"late_share": share})
+        )
         busy = [
             (r, sum(end - start for start, end in r.chunks if 5 < start < 30)) for r in run.records
         ]
@@ -122,6 +125,7 @@ def test_a_target_that_the_device_cannot_meet_still_batches():
     assert hopeless.duration < 1.3 * watch(workload, stock()).result.duration
 
 
+@pytest.mark.slow
 def test_more_requests_meet_the_target_than_under_any_fixed_budget():
     workload = synthetic(250, 1).at_rate(9)
     best = max(
@@ -131,6 +135,7 @@ def test_more_requests_meet_the_target_than_under_any_fixed_budget():
     assert watch(workload, ours(slo=SLO)).result.attainment(TARGET) > best + 0.15
 
 
+@pytest.mark.slow
 def test_admission_by_future_memory_avoids_preemptions():
     workload = synthetic(200, 2).scaled(0.5, 1.5).at_rate(math.inf)
     before, after = (watch(workload, make(kv_tokens=20_000)).result for make in (stock, ours))

@@ -4,6 +4,7 @@ import pytest
 
 from ascend_serving.bench.run import Outcome
 from ascend_serving.engine.status import describe
+from ascend_serving.engine.translate import call_header
 from tests.harness import MODES, SLO, Watched, ours, trace, watch
 
 WFQ = "--scheduling-policy wfq --priority-weights a:3,b:1 --max-model-len 4096"
@@ -76,6 +77,7 @@ def test_a_tenant_has_its_own_target():
     assert fast <= 0.03 < plain
 
 
+@pytest.mark.slow
 def test_distinct_names_leave_nothing_behind():
     many = 6000
     replica = ours(WFQ + " --enable-prefix-caching", tenants={"*": {"max_running": 1}})
@@ -85,3 +87,19 @@ def test_distinct_names_leave_nothing_behind():
     assert set(describe(run.scheduler)["tenants"]) == {"*", "a", "b"}
     assert len(run.scheduler.planner.ledger.accounts) == 3
     assert not run.scheduler.planner._order._used
+
+
+@pytest.mark.parametrize(
+    ("queued", "choices", "refusal"), [(1, 3, None), (2, 3, "queue_full"), (0, 5, "too_many")]
+)
+@pytest.mark.parametrize(
+    "keys", [{"overload": {"max_queued_requests": 4}}, {"tenants": {"*": {"max_queued": 4}}}]
+)
+def test_the_choices_of_one_call_queue_or_are_refused_together(keys, queued, choices, refusal):
+    def join(request):
+        if int(request.request_id) >= queued:
+            request.trace_headers = call_header("call", choices)
+
+    run = watch(trace(*[(0, 50, 5)] * (queued + choices)), ours(**keys), on_request=join)
+    (error,) = {record.error for record in run.records[queued:]}
+    assert refusal in error if refusal else error is None

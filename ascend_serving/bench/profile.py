@@ -1,24 +1,31 @@
 """What a step costs on one device with one model: stored, shipped, or fitted to real steps."""
 
+import math
 from collections.abc import Sequence
 from importlib import resources
+from itertools import product
 from pathlib import Path
+from random import Random
 from typing import Annotated, Any
 
 import numpy as np
-import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from ascend_serving.config.errors import LaunchError
+from ascend_serving.config.source import read_data
 from ascend_serving.errors import UserError
+from ascend_serving.scheduler.cost.fit import Regression
 from ascend_serving.scheduler.cost.model import TILE, Work
-from ascend_serving.scheduler.cost.regression import Regression
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAX_BYTES = 1 << 16
 _MIN_STEPS = 50
 # A step this many times too long held a compilation or a pause, which traffic will not repeat.
 _PAUSE_FACTOR = 3
+# Nearer to the floor than this, a step says nothing of what its tokens cost.
+_ABOVE_THE_FLOOR = 1.15
 Cost = Annotated[float, Field(ge=0, le=1e9)]
+Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Profile(BaseModel):
@@ -34,21 +41,45 @@ class Profile(BaseModel):
     pair_ns: Cost
     decode_us: Cost = 0  # on top of token_us: sampling, and sending the token
     prefill_ms: Cost = 0  # on top, for a step with any prefill: it leaves the decode path
+    prefill_floor_ms: Cost = 0  # the least that such a step takes: it runs eagerly
+    # Each token uses `expert_share` of the experts, and reading all of them takes `experts_ms`.
+    experts_ms: Cost = 0
+    expert_share: Share = 1 / 16
+    # On top, by the tokens of the step: {256: 4, 512: 9} adds 9 ms from 257 to 512 tokens.
+    token_steps_ms: dict[Annotated[int, Field(ge=1)], Cost] = {}
     tile: Annotated[int, Field(ge=1)] = 1
-    noise: Annotated[float, Field(ge=0, le=1)] = 0.03  # the standard deviation of log(time)
+    noise: Share = 0.03  # the standard deviation of log(time)
+    stall_share: Share = 0  # of steps, which take `stall_ms` longer
+    stall_ms: Cost = 0
     kv_tokens: Annotated[int, Field(ge=1024, le=200_000_000)]
-    block_size: Annotated[int, Field(ge=1, le=1024)]
+    block_size: Annotated[int, Field(ge=1, le=8192)]
     overlapped: bool = True
     tensor_parallel_size: Annotated[int, Field(ge=1, le=1024)] = 1  # the cards that it stands for
 
     def seconds(self, work: Work) -> float:
         padded = -(-work.tokens // self.tile) * self.tile
-        return (
-            max(self.floor_ms, self.base_ms + self.token_us * padded / 1e3) / 1e3
-            + self.prefill_ms * bool(work.prefill) / 1e3
-            + self.decode_us * work.decodes / 1e6
-            + (self.context_ns * work.context + self.pair_ns * work.pairs) / 1e9
+        milliseconds = (
+            max(self.floor_ms, self.base_ms + self.token_us * padded / 1e3)
+            + self.experts_ms * (1 - (1 - self.expert_share) ** work.tokens)
+            + self._stepped_ms(work.tokens)
+            + self.decode_us * work.decodes / 1e3
+            + (self.context_ns * work.context + self.pair_ns * work.pairs) / 1e6
         )
+        if work.prefill:
+            milliseconds = max(milliseconds + self.prefill_ms, self.prefill_floor_ms)
+        return milliseconds / 1e3
+
+    def draw(self, work: Work, generator: Random) -> float:
+        """One step's time, with its noise and its chance of a stall."""
+        seconds = self.seconds(work) * generator.lognormvariate(-(self.noise**2) / 2, self.noise)
+        stalls = self.stall_share and generator.random() < self.stall_share
+        return seconds + stalls * self.stall_ms / 1e3
+
+    def _stepped_ms(self, tokens: int) -> float:
+        if not (steps := self.token_steps_ms):
+            return 0.0
+        size = min((size for size in steps if size >= tokens), default=max(steps))
+        return steps[size] * max(1, tokens / size)
 
 
 def shipped_profiles() -> dict[str, Path]:
@@ -65,12 +96,12 @@ def read_profile(name: str) -> Profile:
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise UserError(f"{path} is over {_MAX_BYTES >> 10} KiB. Is it really a profile?")
-        return Profile.model_validate(yaml.safe_load(path.read_bytes()))
+        return Profile.model_validate(read_data(path, "Check --profile."))
     except ValidationError as error:
         faults = [f"{'.'.join(map(str, e['loc'])) or 'file'}: {e['msg']}" for e in error.errors()]
         raise UserError(f"{path} is not a valid profile. {'; '.join(faults)}.") from None
-    except (OSError, yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"Cannot read the profile {path}: {error}") from None
+    except LaunchError as error:
+        raise UserError(" ".join(error.problems)) from None
 
 
 def fit_profile(steps: Sequence[tuple[Work, float]], **facts: Any) -> Profile:
@@ -81,7 +112,8 @@ def fit_profile(steps: Sequence[tuple[Work, float]], **facts: Any) -> Profile:
             "prefill. Send it traffic first, with `ascend-serving replay`."
         )
     # Relative error finds the shape of the cost, whatever pauses there were.
-    shapes = [(tile, knee) for tile in (1, TILE) for knee in (0, 8, 32, 128, 256)]
+    quickest = float(np.percentile([seconds for work, seconds in steps if work.prefill], 20))
+    shapes = list(product((1, TILE), (0, 8, 32, 128, 256), (0.0, quickest)))
     rough = {shape: _fit(steps, *shape, facts, relative=True) for shape in shapes}
     shape = min(shapes, key=lambda shape: rough[shape].noise)
     steady = [step for step in steps if step[1] < _PAUSE_FACTOR * rough[shape].seconds(step[0])]
@@ -90,15 +122,22 @@ def fit_profile(steps: Sequence[tuple[Work, float]], **facts: Any) -> Profile:
 
 
 def _fit(
-    steps: Sequence[tuple[Work, float]], tile: int, knee: int, facts: Any, relative: bool
+    steps: Sequence[tuple[Work, float]],
+    tile: int,
+    knee: int,
+    prefill_floor: float,
+    facts: Any,
+    relative: bool,
 ) -> Profile:
-    """Steps under `knee` tokens cost the floor."""
-    regression = Regression(features=6, memory=1 << 40)
+    """Steps under `knee` tokens cost the floor. With prefill, none is under `prefill_floor`."""
+    regression = Regression(features=6, memory=math.inf)
     for work, seconds in steps:
-        padded = max(knee, -(-work.tokens // tile) * tile)
-        features = (1, padded, work.decodes, work.context, work.pairs, bool(work.prefill))
-        regression.add(features, seconds, weight=1 if relative else seconds)
+        if not work.prefill or seconds > _ABOVE_THE_FLOOR * prefill_floor:
+            padded = max(knee, -(-work.tokens // tile) * tile)
+            features = (1, padded, work.decodes, work.context, work.pairs, bool(work.prefill))
+            regression.add(features, seconds, scale=seconds if relative else 1)
     regression.fit()
+    facts = {"prefill_floor_ms": round(prefill_floor * 1e3, 3), **facts}
     profile = _profile(regression.weights, tile, knee, facts)
     noise = np.std([np.log(seconds / profile.seconds(work)) for work, seconds in steps])
     return profile.model_copy(update={"noise": round(min(1.0, float(noise)), 4)})

@@ -3,6 +3,7 @@
 import argparse
 import copy
 import json
+import math
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +40,7 @@ _NOT_TIMED = "Graph mode and swap change nothing here: the profile alone says wh
 class Replica:
     config: Any
     profile: Profile
+    other_layers: tuple[Any, ...] = ()  # the KV cache specs beside full attention
 
     @property
     def switches(self) -> dict[str, Any]:
@@ -68,18 +70,20 @@ class Replica:
 
     def new_scheduler(self) -> Any:
         cache = self.config.cache_config
-        spec = FullAttentionSpec(
+        attention = FullAttentionSpec(
             block_size=cache.block_size, num_kv_heads=1, head_size=1, dtype=torch.float16
         )
+        specs = {str(index): spec for index, spec in enumerate((attention, *self.other_layers))}
         return self.config.scheduler_config.get_scheduler_cls()(
             vllm_config=self.config,
             kv_cache_config=KVCacheConfig(
                 cache.num_gpu_blocks,
-                [KVCacheTensor(cache.num_gpu_blocks * spec.page_size_bytes, ["0"])],
-                [KVCacheGroupSpec(["0"], spec)],
+                [KVCacheTensor(cache.num_gpu_blocks * attention.page_size_bytes, [*specs])],
+                [KVCacheGroupSpec([name], spec) for name, spec in specs.items()],
             ),
             structured_output_manager=StructuredOutputManager(self.config),
-            block_size=cache.block_size,
+            block_size=(block_size := math.lcm(*(spec.block_size for spec in specs.values()))),
+            hash_block_size=block_size,
         )
 
 
@@ -90,7 +94,23 @@ def make_replica(line: argparse.Namespace, profile: Profile) -> Replica:
             "A profile cannot time speculative decoding, KV transfer or pipeline parallelism. "
             "Take those flags out, or use replay."
         )
-    args = AsyncEngineArgs.from_cli_args(copy.deepcopy(line))
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(_STAND_IN))
+        args = _engine_args(line, profile, folder)
+        config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    overlapped = line.async_scheduling
+    config.scheduler_config.async_scheduling = (
+        profile.overlapped if overlapped is None else overlapped
+    )
+    blocks = line.num_gpu_blocks_override or profile.kv_tokens // config.cache_config.block_size
+    config.cache_config.num_gpu_blocks = blocks
+    return Replica(config, profile)
+
+
+def _engine_args(line: argparse.Namespace, profile: Profile, model: str) -> Any:
+    line = copy.deepcopy(line)
+    line.model, line.tokenizer = model, None  # any other name would be looked up on the hub
+    args = AsyncEngineArgs.from_cli_args(line)
     args.from_command_line = False
     args.skip_tokenizer_init = True
     args.tensor_parallel_size = args.data_parallel_size = 1
@@ -100,14 +120,4 @@ def make_replica(line: argparse.Namespace, profile: Profile) -> Replica:
     args.max_num_seqs = args.max_num_seqs or min(
         ACCELERATOR_DEFAULTS[1], args.max_num_batched_tokens or _CONTEXT
     )
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(_STAND_IN))
-        args.model, args.tokenizer = folder, None
-        config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
-    overlapped = line.async_scheduling
-    config.scheduler_config.async_scheduling = (
-        profile.overlapped if overlapped is None else overlapped
-    )
-    blocks = line.num_gpu_blocks_override or profile.kv_tokens // config.cache_config.block_size
-    config.cache_config.num_gpu_blocks = blocks
-    return Replica(config, profile)
+    return args

@@ -17,7 +17,7 @@ from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.engine import FinishReason
 from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
 from ascend_serving.bench.replica import Replica
 from ascend_serving.bench.run import Outcome, Record, Run, hit_rate
@@ -27,6 +27,7 @@ from ascend_serving.scheduler.cost.model import Work
 _TOKEN, _STOP = 1, 2
 _KV_SAMPLE_EVERY = 0.1
 _IDLE_STEP = 0.001  # what the engine core sleeps after a step with nothing in it
+_STUCK_STEPS = 1000  # of these in a row
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +52,7 @@ class Simulation:
         self._in_flight: deque[Step] = deque()
         self._device_free = 0.0
         self._kv_usage: list[tuple[float, float]] = []
-        self._preemptions = 0
+        self._preemptions = self._idle_steps = 0
         self._hasher = None
         cache = replica.config.cache_config
         if cache.enable_prefix_caching:
@@ -94,6 +95,8 @@ class Simulation:
     def advance(self) -> bool:
         """One turn of the engine's loop, under `clock()`. False once everything has ended."""
         self._deliver_arrivals()
+        if self._idle_steps >= _STUCK_STEPS:
+            self._give_up()
         depth = 2 if self._replica.config.scheduler_config.async_scheduling else 1
         if self.scheduler.has_requests():
             self._in_flight.append(self._execute(self.scheduler.schedule()))
@@ -107,6 +110,15 @@ class Simulation:
             return False
         return True
 
+    def _give_up(self) -> None:
+        """vLLM's scheduler spins on a request that has outgrown the KV cache. Its client leaves."""
+        request_id = next(iter(self.requests))
+        self.scheduler.finish_requests(request_id, RequestStatus.FINISHED_ABORTED)
+        del self.requests[request_id]
+        record = self.records[int(request_id)]
+        record.outcome, record.error = Outcome.ERROR, "the scheduler hung on it"
+        self._idle_steps = 0
+
     def _deliver_arrivals(self) -> None:
         config = self._replica.config
         room: float = math.inf
@@ -117,13 +129,8 @@ class Simulation:
             if record.arrival > self.now:
                 break
             self._next_arrival += 1
-            length = record.prompt_tokens + self._outputs[index]
-            cache = config.cache_config
-            if length > config.model_config.max_model_len:
+            if record.prompt_tokens + self._outputs[index] > config.model_config.max_model_len:
                 record.outcome, record.error = Outcome.ERROR, "longer than --max-model-len"
-            elif length > (cache.num_gpu_blocks - 1) * cache.block_size:
-                # A real engine refuses to start with such a cache; vLLM's scheduler would spin.
-                record.outcome, record.error = Outcome.ERROR, "longer than the KV cache"
             else:
                 room -= 1
                 self.scheduler.add_request(self._request(index, record))
@@ -152,28 +159,23 @@ class Simulation:
         work, decodes, context = Work(), 0, 0
         sampled: list[list[int]] = []
         chunks = []
+        drafts = output.scheduled_spec_decode_tokens
         for request_id, tokens in output.num_scheduled_tokens.items():
             request = self.requests[request_id]
             computed = request.num_computed_tokens
-            written = computed - request.num_prompt_tokens + 1
-            if tokens == 1 and written > 1:
-                decodes += 1
+            if (tokens == 1 and computed > request.num_prompt_tokens) or request_id in drafts:
+                decodes += tokens
                 context += computed
             else:
                 work = work.with_chunk(computed - tokens, tokens)
                 chunks.append(self.records[int(request_id)].chunks)
-            if request.is_prefill_chunk:
-                sampled.append([])
-            else:
-                sampled.append([_STOP if written >= self._outputs[int(request_id)] else _TOKEN])
-        work = work._replace(decodes=decodes, context=work.context + context)
+            sampled.append([] if request.is_prefill_chunk else self._sample(request, output))
+        work = work._replace(decodes=work.decodes + decodes, context=work.context + context)
 
         start = max(self.now, self._device_free)
-        sigma = self.profile.noise
-        noise = self._noise.lognormvariate(-(sigma**2) / 2, sigma)
-        self._device_free = start + (
-            self.profile.seconds(work) * noise if work.tokens else _IDLE_STEP
-        )
+        seconds = self.profile.draw(work, self._noise) if work.tokens else _IDLE_STEP
+        self._device_free = start + seconds
+        self._idle_steps = 0 if work.tokens else self._idle_steps + 1
         for spans in chunks:
             spans.append((start, self._device_free))
         self._preemptions += len(output.preempted_req_ids or ())
@@ -185,6 +187,10 @@ class Simulation:
         )
         return Step(output, result, self._device_free)
 
+    def _sample(self, request: Request, output: Any) -> list[int]:
+        written = request.num_computed_tokens - request.num_prompt_tokens + 1
+        return [_STOP if written >= self._outputs[int(request.request_id)] else _TOKEN]
+
     def _finish(self, step: Step) -> None:
         self.now = max(self.now, step.end)
         if not self._kv_usage or self.now - self._kv_usage[-1][0] >= _KV_SAMPLE_EVERY:
@@ -194,9 +200,8 @@ class Simulation:
                 record = self.records[int(output.request_id)]
                 if output.prefill_stats and not record.token_times:
                     record.cached_tokens = output.prefill_stats.num_cached_tokens
-                if output.new_token_ids:
-                    record.token_times.append(self.now)
-                    record.output_tokens += 1
+                record.token_times += [self.now] * len(output.new_token_ids)
+                record.output_tokens += len(output.new_token_ids)
                 if output.finish_reason is not None:
                     del self.requests[output.request_id]
                     record.outcome = Outcome.COMPLETED

@@ -25,9 +25,11 @@ MEANINGS = {
     "prefill_requests": "a step holds prefill_max_requests prompts; raise it",
     "step_tokens": "each step is full; raise chunk_size, or add a replica",
     "step_time": "a longer step would miss the target; loosen the slo, or add a replica",
-    "late": "it has missed its TTFT, and yields to those that can meet theirs; raise late_share",
+    "late": "it has missed its TTFT, and yields to those that can meet theirs; lower max_ttft_ms",
     "tenant_quota": "its tenant is at max_running; raise that",
     "shared_prefix": "another request is computing its prefix",
+    "held": "prompts wait a moment, to share a step's fixed cost or for the decodes to get ahead",
+    "encoder_cache": "other requests' images fill the encoder's cache; raise chunk_size",
     "input": "it waits for its grammar, its KV from elsewhere, or more input",
 }
 
@@ -53,15 +55,24 @@ def run(argv: list[str]) -> int:
             raise UserError(f"{options.url} is not an ascend-serving server. Check --url.")
         return status
 
+    def fetch_request() -> Any:
+        status = fetch()
+        if options.request and not any(engine["requests"] for engine in status["engines"]):
+            raise UserError(
+                f"There is no such request: none that waits has {options.request!r} in its id. It "
+                "has started or ended, or it is another tenant's."
+            )
+        return status
+
     if options.json:
         print(json.dumps(fetch(), indent=2))
     elif options.watch:
-        with Live(render(fetch()), auto_refresh=False) as live:
+        with Live(render(fetch_request()), auto_refresh=False) as live:
             while True:
                 time.sleep(_WATCH_EVERY)
                 live.update(render(fetch()), refresh=True)
     else:
-        Console().print(render(fetch()))
+        Console().print(render(fetch_request()))
     return 0
 
 
@@ -78,6 +89,11 @@ def _engine(index: int, engine: dict[str, Any]) -> Iterator[RenderableType]:
         f"{engine['step_predicted_s'] * 1e3:.0f}), "
         f"with chunks of {engine['chunk_tokens']:.0f} tokens."
     )
+    if engine.get("overloaded"):
+        yield Text(
+            "Overloaded: more arrives than the device can compute, so waits may pass max_ttft_ms. "
+            "Add a replica, or shed with max_wait_ms."
+        )
     limit = engine["limit"]
     yield _text(f"Limit now: {limit}: {MEANINGS.get(limit, '')}." if limit else "No limit binds.")
     yield from _table(

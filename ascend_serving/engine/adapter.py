@@ -23,6 +23,7 @@ from ascend_serving.engine.pins import Pins
 from ascend_serving.engine.pool import Pool
 from ascend_serving.engine.steering import steerable_scheduler
 from ascend_serving.engine.translate import keys_of, make_job, refusal_output
+from ascend_serving.engine.view import View
 from ascend_serving.scheduler.admission.seats import cheapest_to_lose
 from ascend_serving.scheduler.job import Job
 from ascend_serving.scheduler.policy import Plan, Policy
@@ -30,6 +31,13 @@ from ascend_serving.scheduler.policy import Plan, Policy
 Steerable: Any = steerable_scheduler()
 status.install()
 _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
+
+
+def _refresh(job: Job, request: Request) -> None:
+    job.prefill = request.num_tokens
+    job.computed = request.num_computed_tokens
+    # Of the tokens in flight, only one is certain: the others are drafts.
+    job.generated = request.num_output_tokens + (request.num_output_placeholders > 0)
 
 
 class AscendScheduler(Steerable):
@@ -42,16 +50,19 @@ class AscendScheduler(Steerable):
             )
         self.cache = make_cache(self, launch.cache, launch.policy)
         self.pins = Pins(self, launch.cache)
+        self.view = View(self, self.cache)
         # `policy` is vLLM's own attribute.
-        self.planner = Policy(launch.policy, describe_engine(self, self.pins.blocks), self.cache)
+        self.planner = Policy(launch.policy, describe_engine(self, self.pins.blocks), self.view)
         self.max_num_scheduled_tokens = self.planner.settings.step_tokens
         self.waiting: Any = Pool(self._on_waiting)
         self.rejected: Counter[str] = Counter()
         self._jobs: dict[str, Job] = {}
+        self._warm_up: Request | None = None
         self._last_scheduled = time.monotonic()
 
     def has_requests(self) -> bool:
         if request := self.pins.next_request():
+            self._warm_up = request
             self.add_request(request)
         return super().has_requests()
 
@@ -68,15 +79,13 @@ class AscendScheduler(Steerable):
         self._make_room(plan, now)
         output = self._schedule_within(plan, *args, **kwargs)
 
-        jobs = self._jobs
-        for data in output.scheduled_new_reqs:  # vLLM may have found more cached than we did
-            jobs[data.req_id].computed = data.num_computed_tokens
-            self.cache.wants(data.req_id, [])
-        for request_id in output.scheduled_cached_reqs.resumed_req_ids:
-            computed = self.requests[request_id].num_computed_tokens
-            jobs[request_id].computed = computed - output.num_scheduled_tokens[request_id]
-            self.cache.wants(request_id, [])
-        self.planner.started({jobs[i]: n for i, n in output.num_scheduled_tokens.items()}, now)
+        scheduled = {}
+        for request_id, tokens in output.num_scheduled_tokens.items():
+            _refresh(job := self._jobs[request_id], self.requests[request_id])
+            scheduled[job] = tokens
+            if not job.admitted:
+                self.cache.wants(request_id, [])
+        self.planner.started(scheduled, now)
         return output
 
     def _make_room(self, plan: Plan, now: float) -> None:
@@ -85,7 +94,7 @@ class AscendScheduler(Steerable):
         self.cache.will_run(chain(plan.grants, self.planner.prefilling, self.planner.decoding))
         # If memory runs out in this step, vLLM preempts from the end of `running`.
         if (
-            self.cache.free_blocks()
+            self.view.free_blocks()
             < len(self.running) + sum(plan.grants.values()) // self.block_size
         ):
             self.running.sort(
@@ -93,31 +102,29 @@ class AscendScheduler(Steerable):
             )
 
     def _schedule_within(self, plan: Plan, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        self.grants = {job.id: 0 for job in self.planner.prefilling}
+        idle = chain(self.planner.prefilling, plan.loads)
+        self.grants = {job.id: 0 for job in idle}
         self.grants.update((job.id, tokens) for job, tokens in plan.grants.items())
         self.default_grant = None if plan.decodes else 0
 
         pool, blocked = self.waiting, self.skipped_waiting  # type: ignore[has-type]
-        offered = [request for job in plan.grants if (request := pool.take(job.id))]
+        planned = chain(plan.loads, plan.grants)
+        offered = [request for job in planned if (request := pool.take(job.id))]
         self.waiting, self.skipped_waiting = FCFSRequestQueue(offered), FCFSRequestQueue()
         try:
             return super().schedule(*args, **kwargs)
         finally:
             left, skipped = self.waiting, self.skipped_waiting
             self.waiting, self.skipped_waiting = pool, blocked
-            for request in left:
-                if request in offered:
+            for request in (*left, *skipped):
+                if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+                    _refresh(job := self._jobs[request.request_id], request)
+                    self.planner.loading(job)
+                    blocked.add_request(request)
+                elif request in offered:  # it keeps its place, and its time limit
                     pool.put_back(request)
                 else:  # preempted just now
                     pool.add_request(request)
-            for request in skipped:
-                job = self._jobs[request.request_id]
-                if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
-                    job.computed = request.num_computed_tokens
-                    self.planner.loading(job)
-                else:
-                    self.planner.withdrawn(job)
-                blocked.add_request(request)
 
     def _release_unblocked(self) -> None:
         if ready := [request for request in self.skipped_waiting if self.is_ready(request)]:
@@ -133,16 +140,13 @@ class AscendScheduler(Steerable):
             job = self._jobs[request.request_id] = make_job(
                 request, keys, self.planner.settings, self._arrival(request), self.max_model_len
             )
+            job.warm_up = request is self._warm_up
             self.cache.arrived(request, job.tenant, session=keys.session is not None)
             self.planner.arrived(job)
             return
-        was_admitted = job.admitted
-        job.prefill = request.num_tokens
-        job.computed = request.num_computed_tokens
-        job.generated = request.num_output_tokens
-        job.admitted = job.computed > 0  # its KV came from elsewhere, and holds blocks
-        if was_admitted and not job.admitted:
-            self.planner.preempted(job, for_memory=not self.was_displaced(request))
+        _refresh(job, request)
+        if job.admitted and not job.computed:
+            self.planner.preempted(job)
         else:
             self.planner.returned(job)
 
@@ -170,11 +174,9 @@ class AscendScheduler(Steerable):
                     continue
                 if job.first_token_at is None:
                     job.first_token_at = now
-                if not job.admitted:  # preempted with this token in flight
-                    job.prefill = self.requests[job.id].num_tokens
-                elif (accepted_drafts := len(output.new_token_ids) - 1) > 0:
-                    job.generated += accepted_drafts
-                    job.computed += accepted_drafts
+                _refresh(job, self.requests[job.id])
+                if job in self.planner.waiting:  # preempted with this token in flight
+                    self.planner.returned(job)
         for request in self.skipped_waiting:
             job = jobs.get(request.request_id)
             if job and request.status == RequestStatus.WAITING_FOR_STREAMING_REQ:

@@ -1,11 +1,11 @@
-"""vLLM's KV cache as the policy sees it, and our say in what its prefix cache keeps."""
+"""Our say in what vLLM's prefix cache keeps."""
 
 import json
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-from vllm.v1.request import Request, RequestStatus
+from vllm.v1.request import Request
 
 from ascend_serving.config.cache import CachePlan
 from ascend_serving.engine.free_queue import FreeQueue
@@ -15,7 +15,7 @@ from ascend_serving.scheduler.job import Job
 from ascend_serving.scheduler.settings import Settings
 
 # The grain at which prompts are compared: to learn of reuse, and to wait for a shared prefix.
-_MARK_TOKENS = 128
+MARK_TOKENS = 128
 
 
 class KvCache:
@@ -25,35 +25,6 @@ class KvCache:
         self._scheduler = scheduler
         self._manager = scheduler.kv_cache_manager
         self._pool = self._manager.block_pool
-
-    def free_blocks(self) -> int:
-        return self._pool.get_num_free_blocks()
-
-    def lookup(self, job: Job) -> tuple[int, int]:
-        groups, tokens = self._scheduler.cached_prefix(self._scheduler.requests[job.id])
-        blocks = [block for group in groups for block in group]
-        self.wants(job.id, blocks)
-        return tokens, sum([block.ref_cnt > 0 for block in blocks])
-
-    def leader(self, job: Job, prefilling: Collection[Job]) -> Job | None:
-        requests, size = self._scheduler.requests, self._pool.hash_block_size
-        index = (job.computed + _MARK_TOKENS - 1) // size
-        request = requests[job.id]
-        if not self._manager.enable_caching or request.skip_reading_prefix_cache:
-            return None
-        if needed := request.block_hashes[index : index + 1]:
-            for other in prefilling:
-                ahead = requests[other.id].block_hashes[index : index + 1]
-                if ahead == needed and other.computed < (index + 1) * size:
-                    return other
-        return None
-
-    def freed_by(self, job: Job) -> int | None:
-        request = self._scheduler.requests[job.id]
-        if request.status != RequestStatus.RUNNING:
-            return None
-        groups = self._manager.get_blocks(job.id).blocks
-        return sum([block.ref_cnt == 1 and not block.is_null for g in groups for block in g])
 
     def arrived(self, request: Request, tenant: str, session: bool) -> None: ...
 
@@ -78,7 +49,7 @@ class ManagedCache(KvCache):
         self._queue = self._pool.free_block_queue = FreeQueue(
             self._pool, plan.settings, self._model
         )
-        self._stride = max(1, _MARK_TOKENS // self._pool.hash_block_size)
+        self._stride = max(1, MARK_TOKENS // self._pool.hash_block_size)
         self._live: dict[str, tuple[Lineage, Lane]] = {}
 
     def arrived(self, request: Request, tenant: str, session: bool) -> None:

@@ -22,7 +22,7 @@ _PRIVATE_NAMES = {
         "Scheduler._update_request_with_output",
         "Scheduler._free_request",
         "Scheduler._preempt_request",
-        "Scheduler._build_kv_connector_meta",
+        "Scheduler._try_schedule_encoder_inputs",
     ),
     "vllm.v1.engine.core_client": ("AsyncMPClient._call_utility_async",),
     "vllm.v1.core.kv_cache_coordinator": ("KVCacheCoordinator.find_longest_cache_hit",),

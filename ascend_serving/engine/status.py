@@ -49,8 +49,9 @@ def describe(scheduler: Any, tenant: str | None = None, request_id: str = "") ->
     evicted = cache.get("evicted_tokens", {})
     return {
         "running": len(scheduler.running),
-        "waiting": waiting | {"input": len(scheduler.skipped_waiting)},
+        "waiting": waiting | {"input": waiting.get("input", 0) + len(scheduler.skipped_waiting)},
         "limit": policy.limit.value if policy.waiting else None,
+        "overloaded": policy.demand.overloaded,
         "queued_tokens": policy.backlog.tokens,
         "rejected": dict(scheduler.rejected),
         "kv_usage": scheduler.kv_cache_manager.usage,

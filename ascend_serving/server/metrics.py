@@ -17,10 +17,11 @@ PREFIX = "ascend_serving:"
 # Each series, with its key in an engine's status and its help text.
 _GAUGES = {
     "queued_tokens": ("queued_tokens", "Prompt tokens of the requests that have not started."),
+    "overloaded": ("overloaded", "1 while the backlog is too long for max_ttft_ms to be kept."),
     "chunk_tokens": ("chunk_tokens", "Mean prefill tokens in the latest steps that had any."),
     "step_predicted_seconds": ("step_predicted_s", "Mean predicted time of the latest steps."),
     "step_actual_seconds": ("step_actual_s", "Mean actual time of the latest steps."),
-    "new_token_ratio": ("new_token_ratio", "The part of possible output that room is kept for."),
+    "new_token_ratio": ("new_token_ratio", "The part of possible output that is expected."),
     "pinned_tokens": ("pinned_tokens", "Cached tokens held by pins."),
     "retained_tokens": ("retained_tokens", "Cached tokens of sessions within their TTL."),
 }
@@ -74,7 +75,7 @@ class EngineMetrics(Collector):
         waiting = GaugeMetricFamily(PREFIX + "requests_waiting", "By reason.", labels=by_reason)
         rejected = CounterMetricFamily(PREFIX + "requests_rejected", "By reason.", labels=by_reason)
         for engine, status in engines:
-            for reason in [*(reason.value for reason in Reason), "input"]:
+            for reason in (reason.value for reason in Reason):
                 waiting.add_metric([engine, reason], status["waiting"].get(reason, 0))
             for reason in (refusal.value for refusal in Refusal):
                 rejected.add_metric([engine, reason], status["rejected"].get(reason, 0))

@@ -2,18 +2,17 @@
 
 from bisect import bisect_right, insort
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from ..job import Job
 from ..settings import Engine
 
 _HISTORY = 512
 _FIRST_GUESS = 256
-_FIRST_GUESSES = range(_FIRST_GUESS, 3 * _FIRST_GUESS, 16)
-# Caution is the quantile of past output lengths that a request is expected to reach.
-_MIN_CAUTION, _MAX_CAUTION = 0.5, 0.98
-_BACK_OFF = 0.25
-_RELAX = 0.002
+_SHORTEST_SHARE = 0.005
+# Memory that is kept free is idle, and a preemption only costs a prompt again. So room is kept for
+# one step of growth for each this many tokens by which a prompt is longer than its answer.
+_TOKENS_PER_STEP_AHEAD = 4
 
 
 class OutputLengths:
@@ -21,24 +20,26 @@ class OutputLengths:
 
     def __init__(self) -> None:
         # The first to finish are the shortest, so guesses stand in for those still running.
-        self._recent = deque(_FIRST_GUESSES)
-        self._sorted = list(_FIRST_GUESSES)
-        self._caution = _MIN_CAUTION
+        self._sorted = list(range(_FIRST_GUESS, 3 * _FIRST_GUESS, 16))
+        self._recent = deque(self._sorted)
+        self._seen = False
 
     def finished(self, length: int) -> None:
+        self._seen = True
         self._recent.append(length)
         insort(self._sorted, length)
         if len(self._recent) > _HISTORY:
             self._sorted.remove(self._recent.popleft())
-        self._caution = max(_MIN_CAUTION, self._caution - _RELAX)
 
-    def back_off(self) -> None:
-        self._caution += _BACK_OFF * (_MAX_CAUTION - self._caution)
+    @property
+    def least(self) -> int:
+        """A length that nearly every answer reaches."""
+        return self._sorted[int(len(self._sorted) * _SHORTEST_SHARE)] if self._seen else 0
 
     def remaining(self, generated: int) -> int:
         first_longer = bisect_right(self._sorted, generated)
         if longer := len(self._sorted) - first_longer:
-            return self._sorted[first_longer + int(longer * self._caution)] - generated
+            return self._sorted[first_longer + longer // 2] - generated
         return max(_FIRST_GUESS, generated // 2)
 
 
@@ -48,38 +49,37 @@ class MemoryForecast:
         self._ratio = new_token_ratio
         self.lengths = OutputLengths()
 
-    def growth(self, prefilling: Iterable[Job], decoding: Iterable[Job]) -> float:
-        """The blocks to keep free for these requests' outputs."""
-        sizes = [(self._output_left(job, job.prefill), job.prefill) for job in prefilling]
-        sizes += [(self._output_left(job, job.computed), job.computed) for job in decoding]
+    def growth(self, new: Job, running: Iterable[Job]) -> float:
+        """The blocks to keep free for these requests' outputs, if the new one is to start."""
+        sizes = [(self._output_left(job), job.prefill) for job in (new, *running)]
         if self._ratio is None:
-            return self._peak_growth(sizes)
+            at_stake = new.prefill - new.generated - self._output_left(new)
+            return self._peak_growth(sizes, at_stake // _TOKENS_PER_STEP_AHEAD)
         blocks_for = self._engine.blocks_for
         return sum(blocks_for(now + more) - blocks_for(now) for more, now in sizes)
 
-    def ratio(self, decoding: Iterable[Job]) -> float:
-        """The part of the output that requests may still write for which room is kept."""
+    def ratio(self, decoding: Collection[Job]) -> float:
+        """The part of the output that requests may still write which they are expected to."""
         if self._ratio is not None:
             return self._ratio
-        jobs = list(decoding)
-        allowed = sum(self._output_allowed(job, job.computed) for job in jobs)
-        return sum(self._output_left(job, job.computed) for job in jobs) / max(1, allowed)
+        allowed = sum(map(self._output_allowed, decoding))
+        return sum(map(self._output_left, decoding)) / max(1, allowed)
 
-    def _output_allowed(self, job: Job, length: int) -> int:
-        limit = self._engine.max_length - length
+    def _output_allowed(self, job: Job) -> int:
+        limit = self._engine.max_length - job.prefill
         return limit if job.max_tokens is None else min(limit, job.max_tokens - job.generated)
 
-    def _output_left(self, job: Job, length: int) -> int:
-        limit = self._output_allowed(job, length)
+    def _output_left(self, job: Job) -> int:
+        limit = self._output_allowed(job)
         if self._ratio is None:
             return max(0, min(limit, self.lengths.remaining(job.generated)))
         return max(0, round(limit * self._ratio))
 
-    def _peak_growth(self, sizes: list[tuple[int, int]]) -> float:
-        """The most blocks ever held above today's, as requests grow in step and end one by one."""
+    def _peak_growth(self, sizes: list[tuple[int, int]], steps: int) -> float:
+        """The most blocks held above today's, as requests grow in step and end one by one."""
         alive, freed, peak = len(sizes), 0, 0
         for growth, length in sorted(sizes):
-            peak = max(peak, alive * growth - freed)
+            peak = max(peak, alive * min(growth, steps) - freed)
             alive -= 1
             freed += length
         engine = self._engine

@@ -1,13 +1,12 @@
 """Bound the queue: which requests are turned away."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 
 from ..job import Job
-from ..order.ranked import RankedQueue
-from ..settings import PolicyName, Settings
+from ..order.base import Order, Queued
+from ..settings import Settings
 
 # The jobs of one call arrive together, so only the latest calls need to be remembered.
 _CALLS_KEPT = 4096
@@ -30,13 +29,13 @@ class Shed:
 class Backlog:
     """The requests that have never been admitted, oldest first."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, order: Order) -> None:
         self.tokens = 0
         self._settings = settings
         self._limits = settings.queue
+        self._order = order
         self._sizes: dict[Job, int] = {}
-        self._by_tenant: dict[str, dict[Job, None]] = {}
-        self._least_urgent: RankedQueue[Job] = RankedQueue()
+        self._queue = Queued()
         self._verdicts: OrderedDict[str, Refusal | None] = OrderedDict()
 
     def shed_for(self, job: Job) -> list[Shed]:
@@ -44,7 +43,7 @@ class Backlog:
 
         The first job of a call is judged for all of them, and the others share its fate.
         """
-        if job.call in self._verdicts:
+        if job.call is not None and job.call in self._verdicts:
             refusal = self._verdicts[job.call]
             return [Shed(job, refusal)] if refusal else []
         shed = self._make_room(job)
@@ -61,7 +60,8 @@ class Backlog:
         if self._queued(job.tenant) + size > max_queued:
             return [Shed(job, Refusal.TENANT_QUEUE_FULL)]
         shed: list[Shed] = []
-        requests, tokens, lesser = len(self._sizes), self.tokens, self._lesser(job)
+        requests, tokens = len(self._sizes), self.tokens
+        lesser = self._order.shed_before(job, self._queue)
         # An empty queue takes any prompt, or one over the token limit could never be served.
         while requests and (
             requests + size > self._limits.requests
@@ -73,41 +73,18 @@ class Backlog:
             requests, tokens = requests - 1, tokens - self._sizes[other]
         return shed
 
-    def _lesser(self, job: Job) -> Iterator[Job]:
-        """The less urgent jobs, or those of the tenant with most queued for its weight."""
-        if self._settings.policy is PolicyName.WFQ:
-            longest = max(self._by_tenant, key=self._length)
-            for taken, other in enumerate(reversed(self._by_tenant[longest])):
-                if self._length(longest, -taken) <= self._length(job.tenant, job.call_size):
-                    return
-                yield other
-            return
-        for other in self._least_urgent:
-            if other.promoted:
-                continue
-            if other.urgency >= job.urgency:
-                return
-            yield other
-
     def _queued(self, tenant: str) -> int:
-        return len(self._by_tenant.get(tenant, ()))
-
-    def _length(self, tenant: str, change: int = 0) -> float:
-        return (self._queued(tenant) + change) / self._settings.tenant(tenant).weight
+        return len(self._queue.by_tenant.get(tenant, ()))
 
     def add(self, job: Job) -> None:
         self._sizes[job] = job.prefill
         self.tokens += job.prefill
-        self._by_tenant.setdefault(job.tenant, {})[job] = None
-        self._least_urgent.put(job, (job.urgency, -job.arrival))
+        self._queue.add(job)
 
     def discard(self, job: Job) -> None:
         if job in self._sizes:
             self.tokens -= self._sizes.pop(job)
-            self._least_urgent.discard(job)
-            del self._by_tenant[job.tenant][job]
-            if not self._by_tenant[job.tenant]:
-                del self._by_tenant[job.tenant]
+            self._queue.discard(job)
 
     def expired(self, now: float) -> list[Job]:
         jobs = []

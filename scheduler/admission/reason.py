@@ -14,3 +14,6 @@ class Reason(str, Enum):
     LATE = "late"
     TENANT_QUOTA = "tenant_quota"
     SHARED_PREFIX = "shared_prefix"
+    HELD = "held"
+    ENCODER_CACHE = "encoder_cache"
+    INPUT = "input"

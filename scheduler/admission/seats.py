@@ -1,27 +1,13 @@
-"""Whether a waiting request may start in this step, and if not, the one reason why."""
+"""Whether there is a seat and memory for a waiting request, and who must yield them."""
 
 from collections.abc import Collection
-from typing import Protocol
 
 from ..job import Job
-from ..settings import Engine, PolicyName, Settings
+from ..order.base import Order
+from ..settings import Engine, Settings
+from .engine import EngineView
 from .memory import MemoryForecast
 from .reason import Reason
-
-
-class Cache(Protocol):
-    """The engine's KV cache, as the policy sees it."""
-
-    def free_blocks(self) -> int: ...
-
-    def lookup(self, job: Job) -> tuple[int, int]:
-        """The job's cached tokens, and how many of their blocks running requests hold already."""
-
-    def leader(self, job: Job, prefilling: Collection[Job]) -> Job | None:
-        """A job that is about to compute what this one needs next."""
-
-    def freed_by(self, job: Job) -> int | None:
-        """The blocks that preempting the job would free. None if it cannot be preempted now."""
 
 
 class Admission:
@@ -31,91 +17,78 @@ class Admission:
         self,
         settings: Settings,
         engine: Engine,
+        view: EngineView,
         forecast: MemoryForecast,
-        cache: Cache,
+        order: Order,
         prefilling: Collection[Job],
         decoding: Collection[Job],
     ) -> None:
         self.prefilling = list(prefilling)
         self.displaced: list[Job] = []
-        self._settings = settings
         self._engine = engine
+        self._view = view
         self._forecast = forecast
-        self._cache = cache
+        self._order = order
         self._decoding = decoding
+        self._loras: set[int | None] | None = None
         # Every seat must be able to decode within one step.
         decodes_per_step = max(1, settings.step_tokens // engine.decode_tokens)
         self._seats = min(engine.seats, settings.max_running, decodes_per_step)
         # Prompts are promised whole, so that half-done ones cannot wait on each other for ever.
-        self._free_blocks = cache.free_blocks() - sum(map(self._promised, prefilling))
+        self._free_blocks = view.free_blocks() - sum(map(self._promised, prefilling))
 
     def _promised(self, job: Job) -> int:
         return max(0, self._engine.blocks_for(job.prefill) - self._engine.blocks_for(job.computed))
 
-    def admit(self, job: Job, shared_blocks: int, granted: Collection[Job]) -> Reason | None:
-        """Take a seat and memory, from less urgent jobs if need be. Or say what is in the way."""
-        blocks = self._engine.blocks_for(job.prefill) - shared_blocks
-        obstacle = self._obstacle(job, blocks)
-        if obstacle is Reason.LORA_SLOTS or (obstacle and not self._displace(job, blocks, granted)):
-            return obstacle
-        self.prefilling.append(job)
-        self._free_blocks -= blocks
-        return None
+    def has_lora_slot(self, job: Job) -> bool:
+        if self._loras is None:
+            self._loras = {other.lora for other in (*self.prefilling, *self._decoding)} - {None}
+        return job.lora in self._loras or len(self._loras) < self._engine.max_loras
 
-    def _obstacle(self, job: Job, blocks: int) -> Reason | None:
-        if job.lora is not None:
-            loras = {other.lora for other in (job, *self.prefilling, *self._decoding)} - {None}
-            if len(loras) > self._engine.max_loras:
-                return Reason.LORA_SLOTS
+    def obstacle(self, job: Job, blocks: int) -> Reason | None:
         if len(self.prefilling) + len(self._decoding) >= self._seats:
             return Reason.SEATS
-        if not self.prefilling and not self._decoding:
-            return None  # nothing would ever make more room
         free = self._free_blocks - blocks
         if free < 0:
             return Reason.KV_NOW
-        if free < self._forecast.growth([job, *self.prefilling], self._decoding):
+        if not self.prefilling and not self._decoding:
+            return None  # nothing would ever make more room
+        if free < self._forecast.growth(job, (*self.prefilling, *self._decoding)):
             return Reason.KV_FUTURE
         return None
 
-    def _displace(self, job: Job, blocks: int, granted: Collection[Job]) -> bool:
-        if self._settings.policy is not PolicyName.PRIORITY:
-            return False
-        running = [*self.prefilling, *self._decoding]
-        weaker = {
-            other: None
-            for other in running
-            if 0 < job.urgency - other.urgency >= self._settings.preemption_threshold
-            and not other.promoted
-            and other not in granted
-        }
-        if not weaker:
-            return False
-        # For later growth it is enough that their memory can be taken when it is needed.
-        reclaimable = sum(self._engine.blocks_for(max(o.computed, o.prefill)) for o in weaker)
-        growth = self._forecast.growth(
-            [other for other in (job, *self.prefilling) if other not in weaker],
-            [other for other in self._decoding if other not in weaker],
-        )
-        if len(weaker) < len(running) and self._free_blocks - blocks + reclaimable < growth:
-            return False
-        victims = self._victims(weaker, len(running) + 1 - self._seats, blocks - self._free_blocks)
-        if victims is None:
-            return False
-        self.displaced += victims
-        self._free_blocks += sum(victims.values())
-        self.prefilling = [other for other in self.prefilling if other not in victims]
-        self._decoding = [other for other in self._decoding if other not in victims]
-        return True
+    def admit(self, job: Job, blocks: int, victims: dict[Job, int]) -> None:
+        if victims:
+            self.displaced += victims
+            self._free_blocks += sum(victims.values())
+            self.prefilling = [other for other in self.prefilling if other not in victims]
+            self._decoding = [other for other in self._decoding if other not in victims]
+        self.prefilling.append(job)
+        self._free_blocks -= blocks
+        self._loras = None
 
-    def _victims(self, weaker: Collection[Job], seats: float, blocks: int) -> dict[Job, int] | None:
-        """Those who go, with the blocks that each frees. None if all would not be enough."""
+    def victims(self, job: Job, blocks: int, granted: Collection[Job]) -> dict[Job, int] | None:
+        """Those who go for the job, with the blocks that each frees. None if none can help."""
+        running = [*self.prefilling, *self._decoding]
+        weaker = dict.fromkeys(
+            other for other in self._order.displaceable_by(job, running) if other not in granted
+        )
+        if not weaker or not self._engine.preempts:
+            return None
+        # For later growth it is enough that their memory can be taken when it is needed.
+        reclaimable = sum(self._engine.blocks_for(other.prefill) for other in weaker)
+        growth = self._forecast.growth(job, [other for other in running if other not in weaker])
+        if len(weaker) < len(running) and self._free_blocks - blocks + reclaimable < growth:
+            return None
+        return self._fewest(weaker, len(running) + 1 - self._seats, blocks - self._free_blocks)
+
+    def _fewest(self, weaker: Collection[Job], seats: float, blocks: int) -> dict[Job, int] | None:
         chosen: dict[Job, int] = {}
         order = iter(sorted(weaker, key=cheapest_to_lose))
         while len(chosen) < seats or blocks > 0:
             if (other := next(order, None)) is None:
                 return None
-            if (freed := self._cache.freed_by(other)) is not None:
+            if (freed := self._view.freed_by(other)) is not None:
                 chosen[other] = freed + self._promised(other)
                 blocks -= chosen[other]
         for other in reversed(list(chosen)):  # a large late pick may spare earlier ones

@@ -1,26 +1,31 @@
 """Learn what a step costs on this device from the steps that it has run."""
 
+import math
 from bisect import bisect_left
 from enum import Enum
-from statistics import median
 from typing import NamedTuple
 
-from .regression import Regression
+from .fit import Regression
+from .sizes import CostBySize
 
 # NPU matrix units work on this many tokens at a time. Whether padding to it is paid for is learned.
 TILE = 128
-# Under about this many tokens, a step is bound by reading the weights.
-_KNEE = 256
-_FEATURES = 7
-_MEMORY_STEPS = 400
-_YOUNG_STEPS = 64
-_REFIT_EVERY = 8
-_DRIFT_RATE = 0.06
-_ERROR_RATE = 0.03
+# A step may cost no less than one of this many tokens: the weights are read, or the host is slow.
+_FLOORS = (256, 512, 1024)
+# Cost may stop growing at this many tokens, once every expert is in use.
+_SATURATION = 16
+_MEMORY_STEPS = 128  # of each size
+_REFIT_EVERY = 16
+_YOUNG_STEPS = 4  # of each size
+# How fast the device's speed and the model's error follow each step.
+_LEARNING_RATE = 0.1
+# A step counts as off by no more than this, so that one compilation or pause barely matters.
 _MAX_SURPRISE = 0.3
+# A plan keeps this many mean errors in hand.
+_MARGIN = 3.0
 _FIRST_STEP_TOKENS = 256
-# This many steps in a row, each off by this factor the same way, mean that the speed has changed.
-_JUMP_STEPS, _JUMP_FACTOR = 8, 1.4
+# The tokens of a step in an engine with no target, against which ours are judged.
+FULL_STEP = 2048
 
 
 class Work(NamedTuple):
@@ -36,6 +41,8 @@ class Work(NamedTuple):
         return self.decodes + self.prefill
 
     def with_chunk(self, computed: int, tokens: int) -> "Work":
+        if tokens == 1 and computed:  # to the device, this is a decode
+            return Work(self.decodes + 1, self.prefill, self.context + computed + 1, self.pairs)
         return Work(
             self.decodes,
             self.prefill + tokens,
@@ -52,104 +59,94 @@ class Kind(Enum):
     PREFILL = "prefill"
 
 
-class _Curve:
-    """A slow fit for the shape of the cost, times a fast drift for the device's speed."""
-
-    def __init__(self) -> None:
-        self.shape = Regression(_FEATURES, _MEMORY_STEPS)
-        self.drift = 1.0
-        self.error = 0.1  # mean relative error
-        self.samples = 0
-
-    def predict(self, features: tuple[int, ...]) -> float:
-        return self.drift * self.shape.predict(features)
-
-    def observe(self, features: tuple[int, ...], seconds: float) -> None:
-        if predicted := self.predict(features):
-            # Clipped, so that one compilation or pause barely moves either figure.
-            surprise = max(-_MAX_SURPRISE, min(_MAX_SURPRISE, seconds / predicted - 1))
-            self.drift *= 1 + _DRIFT_RATE * surprise
-            self.error += _ERROR_RATE * (abs(surprise) - self.error)
-        self.shape.add(features, seconds / self.drift)
-        self.samples += 1
-        if self.samples < _YOUNG_STEPS or self.samples % _REFIT_EVERY == 0:
-            # Old samples are restated at today's speed, so a change of speed leaves the shape be.
-            self.shape.rescale(self.drift)
-            self.shape.fit()
-            self.drift = 1.0
+def _of_attention(shape: Regression, work: Work) -> float:
+    """The part of a step's time that its size does not tell."""
+    _, per_context, per_pair, per_decode, *_ = shape.weights
+    return per_context * work.context + per_pair * work.pairs + per_decode * work.decodes
 
 
 class CostModel:
+    """A slow fit for the shape of each kind of step, times one fast estimate of the speed."""
+
     def __init__(self, graph_sizes: tuple[int, ...] = ()) -> None:
-        self._graph_sizes = sorted(graph_sizes)
-        self._curves = {kind: _Curve() for kind in Kind}
-        self._prefill = self._curves[Kind.PREFILL]
-        self._doubted: list[tuple[float, _Curve, tuple[int, ...], float]] = []
+        self.error = 0.1  # mean relative error
         # The largest prefill that a prediction can be trusted for: twice the largest seen.
         self.trusted_tokens = _FIRST_STEP_TOKENS
-
-    @property
-    def error(self) -> float:
-        """The mean relative error of recent predictions for steps with prefill."""
-        return self._prefill.error
-
-    @property
-    def tile(self) -> int:
-        """The multiple that a step should end on."""
-        _, per_token, per_padded_token, *_ = self._prefill.shape.weights
-        return TILE if per_padded_token > per_token else 1
+        self._graph_sizes = sorted(graph_sizes)
+        self._features = len(self._describe(Work())[1])
+        self._shapes: dict[Kind, Regression] = {}
+        self._samples: dict[tuple[Kind, int], int] = {}
+        self._by_size = CostBySize()
+        self._slowness = 1.0
+        self._per_token = self._per_context = self._per_pair = self._overhead = 0.0
+        self.efficiency = 1.0  # the part of a full step that goes to its tokens
 
     def predict(self, work: Work) -> float:
         kind, features = self._describe(work)
-        curve = self._curves[kind]
-        return (curve if curve.samples else self._prefill).predict(features)
+        shape = self._shapes.get(kind) or self._shapes.get(Kind.PREFILL)
+        if shape is None:
+            return 0.0
+        seconds = shape.predict(features)
+        if work.prefill:
+            seconds = self._by_size.corrected(work.tokens, seconds, _of_attention(shape, work))
+        return self._slowness * seconds
+
+    def safe(self, seconds: float) -> float:
+        """The longest prediction that can be relied on to take no more than this."""
+        return seconds / (1 + _MARGIN * self.error)
+
+    def prefill_time(self, computed: int, tokens: int) -> float:
+        """What these tokens add to large steps that run anyway."""
+        return self._slowness * (
+            self._per_token * tokens
+            + self._per_context * (computed + tokens)
+            + self._per_pair * tokens * (computed + tokens / 2)
+        )
+
+    def decode_time(self, tokens: int, context: int) -> float:
+        """What these decodes add to large steps that run anyway."""
+        per_decode = self._shapes[Kind.PREFILL].weights[3] if self._per_token else 0.0
+        return self._slowness * (
+            (self._per_token + per_decode) * tokens + self._per_context * context
+        )
+
+    @property
+    def overhead(self) -> float:
+        """What a full step takes besides its tokens."""
+        return self._slowness * self._overhead
 
     def observe(self, work: Work, seconds: float) -> None:
         if not work.tokens or seconds <= 0:
             return
         self.trusted_tokens = max(self.trusted_tokens, 2 * work.prefill)
         kind, features = self._describe(work)
-        curve = self._curves[kind]
-        predicted = curve.samples >= _YOUNG_STEPS and curve.predict(features)
-        ratio = seconds / predicted if predicted else 1.0
-        self._doubted.append((ratio, curve, features, seconds))
-        ratios = [ratio for ratio, *_ in self._doubted]
-        if min(ratios) > _JUMP_FACTOR or max(ratios) < 1 / _JUMP_FACTOR:
-            if len(ratios) < _JUMP_STEPS:
-                return
-            # Every kind of step is affected, also one that is too rare to find out soon.
-            for each in self._curves.values():
-                each.drift *= median(ratios)
-        for _, curve, features, seconds in self._doubted:
-            curve.observe(features, seconds)
-        self._doubted.clear()
+        size = work.tokens.bit_length()
+        seen = self._samples[kind, size] = self._samples.get((kind, size), 0) + 1
+        scale, slowness = seconds, self._slowness
+        if predicted := self.predict(work):
+            surprise = max(-_MAX_SURPRISE, min(_MAX_SURPRISE, seconds / predicted - 1))
+            self.error += _LEARNING_RATE * (abs(surprise) - self.error)
+            # At a new size the shape is in doubt, not the speed.
+            if seen > _YOUNG_STEPS:
+                scale, seconds = predicted, predicted * (1 + surprise)
+                self._slowness *= math.exp(_LEARNING_RATE * surprise)
+        shape = self._shapes.setdefault(kind, Regression(self._features, _MEMORY_STEPS))
+        shape.add(features, seconds / slowness, scale / slowness, size)
+        if seen < _REFIT_EVERY or seen % _REFIT_EVERY == 0:
+            shape.fit()
+            if kind is Kind.PREFILL:
+                self._read_rates(shape)
+        if work.prefill:
+            self._by_size.saw(work.tokens, seconds / slowness)
+            if seen > _YOUNG_STEPS:
+                self._by_size.add(work.tokens, seconds / slowness, _of_attention(shape, work))
 
-    def prefill_time(self, computed: int, tokens: int) -> float:
-        """What these tokens add to steps that run anyway."""
-        _, per_token, per_padded, _, _, per_context, per_pair = self._prefill.shape.weights
-        return self._prefill.drift * (
-            (per_token + per_padded) * tokens
-            + per_context * (computed + tokens)
-            + per_pair * tokens * (computed + tokens / 2)
-        )
-
-    def decode_time(self, tokens: int, context: int) -> float:
-        """What these decodes add to steps that run anyway."""
-        _, per_token, per_padded, _, per_decode, per_context, _ = self._prefill.shape.weights
-        return self._prefill.drift * (
-            (per_token + per_padded + per_decode) * tokens + per_context * context
-        )
-
-    def overhead(self, decodes: Work) -> float:
-        """What a full step spends on anything but its prefill."""
-        tokens = decodes.tokens
-        return self._prefill.predict((1, tokens, tokens, 0, tokens, decodes.context, 0))
-
-    def free_tokens(self, decodes: Work) -> int:
-        """The prefill that these decodes can carry for nothing, while the weights are read."""
-        _, per_token, per_padded, *_ = self._prefill.shape.weights
-        idle = self.predict(decodes) - self.overhead(decodes)
-        return int(idle / (per_token + per_padded)) if per_token + per_padded else 0
+    def _read_rates(self, shape: Regression) -> None:
+        _, self._per_context, self._per_pair, _, _, unpadded, *padded = shape.weights
+        self._per_token = unpadded + sum(padded)
+        full = shape.predict(self._describe(Work().with_chunk(0, FULL_STEP))[1])
+        self._overhead = max(0.0, full - self.prefill_time(0, FULL_STEP) / self._slowness)
+        self.efficiency = 1 - self._overhead / full if full else 1.0
 
     def _describe(self, work: Work) -> tuple[Kind, tuple[int, ...]]:
         tokens = work.decodes + work.prefill
@@ -159,6 +156,7 @@ class CostModel:
             tokens = self._graph_sizes[index]
         decode = Kind.GRAPH_DECODE if captured else Kind.EAGER_DECODE
         padded = -(-tokens // TILE) * TILE
-        under_knee = max(0, _KNEE - padded)
-        features = (1, tokens, padded, under_knee, work.decodes, work.context, work.pairs)
+        floors = [floor if floor > padded else padded for floor in _FLOORS]
+        saturated = min(tokens, _SATURATION)
+        features = (1, work.context, work.pairs, work.decodes, saturated, tokens, padded, *floors)
         return Kind.PREFILL if work.prefill else decode, features

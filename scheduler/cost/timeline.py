@@ -33,10 +33,13 @@ class Timeline:
             return now
         return max(now, self._busy_since + self.in_flight_time)
 
-    def started(self, work: Work, now: float) -> None:
-        self._in_flight.append((work, self._cost.predict(work) if work.tokens else 0.0))
+    def started(self, work: Work, now: float) -> float:
+        """Returns the step's predicted time."""
+        predicted = self._cost.predict(work) if work.tokens else 0.0
+        self._in_flight.append((work, predicted))
         if self._busy_since is None:
             self._busy_since = now
+        return predicted
 
     def finished(self, now: float, more_work: bool) -> None:
         assert self._busy_since is not None

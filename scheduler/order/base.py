@@ -1,15 +1,11 @@
-"""Who prefills next. An order holds every job with prefill left, admitted or not."""
+"""What every order answers. An order holds every job with prefill left, admitted or not."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from ..job import Job
 from .ranked import RankedQueue
-
-# Size is traded against waiting at this rate, so a job can be overtaken only for a bounded time.
-SECONDS_PER_TOKEN = 0.004
-_TYPICAL_OUTPUT = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +16,27 @@ class Outlook:
     prefill_time: Callable[[int, int], float]
     prefill_share: float  # of the device's time
     step_time: float
+    late_share: float = 0.0  # of what is served, the part that is due to late jobs
+    job_overhead: float = 0.0  # the device time that a job takes besides its prefill
     urgent: bool = False  # a less urgent class waits behind this one
+
+
+class Queued:
+    """The jobs that a full queue may shed."""
+
+    def __init__(self) -> None:
+        self.by_tenant: dict[str, dict[Job, None]] = {}
+        self.least_urgent: RankedQueue[Job] = RankedQueue()
+
+    def add(self, job: Job) -> None:
+        self.by_tenant.setdefault(job.tenant, {})[job] = None
+        self.least_urgent.put(job, (job.urgency, -job.arrival))
+
+    def discard(self, job: Job) -> None:
+        self.least_urgent.discard(job)
+        del self.by_tenant[job.tenant][job]
+        if not self.by_tenant[job.tenant]:
+            del self.by_tenant[job.tenant]
 
 
 class Order(ABC):
@@ -48,35 +64,10 @@ class Order(ABC):
         """Whether a less urgent job is waiting."""
         return False
 
+    def displaceable_by(self, job: Job, running: Iterable[Job]) -> list[Job]:
+        """Those that must give up their seats and memory, should the job need them."""
+        return []
 
-class ByArrival(Order):
-    """First come, first served. Subclasses rank differently."""
-
-    def __init__(self) -> None:
-        self._queue: RankedQueue[Job] = RankedQueue()
-
-    def rank(self, job: Job) -> float:
-        return job.arrival
-
-    def put(self, job: Job) -> None:
-        self._queue.put(job, self.rank(job))
-
-    def discard(self, job: Job) -> None:
-        self._queue.discard(job)
-
-    def candidates(self, outlook: Outlook) -> Iterator[Job]:
-        return iter(self._queue)
-
-    def __len__(self) -> int:
-        return len(self._queue)
-
-
-class ShortestFirst(ByArrival):
-    def rank(self, job: Job) -> float:
-        output = _TYPICAL_OUTPUT if job.max_tokens is None else job.max_tokens
-        return job.arrival + (job.remaining + output) * SECONDS_PER_TOKEN
-
-
-class LongestCachedFirst(ByArrival):
-    def rank(self, job: Job) -> float:
-        return job.arrival - job.computed * SECONDS_PER_TOKEN
+    def shed_before(self, job: Job, queued: Queued) -> Iterator[Job]:
+        """Those that a full queue sheds to take the job, the first to go first."""
+        return iter(())

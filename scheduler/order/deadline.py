@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from ..job import Job
-from .base import SECONDS_PER_TOKEN, ByArrival, Outlook
+from .arrival import SECONDS_PER_TOKEN, ByArrival
+from .base import Outlook
 from .ranked import RankedQueue
 
 # Only this many of the earliest deadlines are weighed, which bounds the work of a step.
 _WINDOW = 128
 # A job may be overtaken as long as it keeps this part of its TTFT target in reserve.
-_RESERVE = 0.15
+_RESERVE = 0.4
 # However loose its target, a job waits no longer than this before it counts as late.
 _MAX_PATIENCE = 300.0
 
@@ -23,16 +24,16 @@ class MostDeadlines(ByArrival):
     Late jobs go first whenever they are owed a step of their share.
     """
 
-    def __init__(self, late_share: float) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self._late: RankedQueue[Job] = RankedQueue()
-        self._late_share = late_share
         self._owed = 0.0
+        self._late_share = self._job_overhead = 0.0
 
     def rank(self, job: Job) -> float:
-        if job.target.ttft == math.inf:
+        if job.deadline == math.inf:
             return job.arrival + min(job.prefill * SECONDS_PER_TOKEN, _MAX_PATIENCE)
-        return job.arrival + min(job.target.ttft, _MAX_PATIENCE)
+        return min(job.deadline, job.arrival + _MAX_PATIENCE)
 
     def put(self, job: Job) -> None:
         if job not in self._late:
@@ -47,56 +48,66 @@ class MostDeadlines(ByArrival):
 
     def served(self, job: Job, seconds: float) -> None:
         if self._late:
+            # Where seats or memory are short, a job's start is worth far more than its prefill.
+            seconds += 0.0 if job.admitted else self._job_overhead
             self._owed += seconds * (self._late_share - (job in self._late))
             # Spare capacity is no advance on the share, beyond the chunk that overshot it.
             if job in self._late:
                 self._owed = max(self._owed, -seconds)
 
     def candidates(self, outlook: Outlook) -> Iterator[Job]:
+        self._late_share, self._job_overhead = outlook.late_share, outlook.job_overhead
+        resumed, durations = self._weigh(outlook)
         # A prompt's last chunk waits for the end of its step.
         start = outlook.start + outlook.step_time / 2
-        resumed, durations = self._weigh(outlook)
-        if self._late:
-            start += max(0.0, self._owed) / outlook.prefill_share
         kept, deferred = self._keep_most(durations, start)
         # An urgent class is served at once as a rule, so overtaking would only lengthen its tail.
         on_time = kept if outlook.urgent else self._short_first(kept, durations, start)
         beyond = islice(self._queue, len(durations) + len(resumed), None)
-        if self._late and self._owed > outlook.step_time:
-            return chain(resumed, islice(self._late, 1), on_time, deferred, beyond, self._late)
-        return chain(resumed, on_time, deferred, beyond, self._late)
+        if self._late_share >= 1:
+            return chain(resumed, self._late, on_time, deferred, beyond)
+        owed = islice(self._late, int(self._owed > outlook.step_time))
+        return chain(resumed, owed, on_time, deferred, beyond, self._late)
 
     def _weigh(self, outlook: Outlook) -> tuple[list[Job], dict[Job, float]]:
         """The preempted jobs, and how long each other would take. Hopeless ones become late."""
         resumed, durations = [], {}
+        share = outlook.prefill_share * (1 - self._late_share if self._late else 1)
         for job in list(islice(self._queue, _WINDOW)):
-            alone = outlook.prefill_time(job.computed, job.remaining)
+            alone = outlook.prefill_time(job.position, job.remaining)
             if job.generated:
                 resumed.append(job)
-            elif outlook.start + alone > self.rank(job):
-                self._queue.discard(job)
-                self._late.put(job, job.arrival)
-                job.late = True
+            elif outlook.start + alone <= self.rank(job) or self._falls_back(job):
+                durations[job] = alone / share if share else _MAX_PATIENCE
             else:
-                durations[job] = alone / outlook.prefill_share
+                self._queue.discard(job)
+                self._late.put(job, job.arrival + min(job.max_wait, _MAX_PATIENCE))
+                job.late = True
         return resumed, durations
+
+    def _falls_back(self, job: Job) -> bool:
+        if fell := job.fall_back():
+            self.put(job)
+        return fell
 
     def _keep_most(self, durations: dict[Job, float], start: float) -> tuple[list[Job], list[Job]]:
         """Moore-Hodgson: go by deadline, and whenever one would be missed, defer the longest."""
+        jobs = sorted(durations, key=self.rank)
         longest: list[tuple[float, int, Job]] = []
-        deferred = set()
+        deferred = []
         end = start
-        for index, (job, duration) in enumerate(durations.items()):
-            heapq.heappush(longest, (-duration, index, job))
-            end += duration
+        for index, job in enumerate(jobs):
+            heapq.heappush(longest, (-durations[job], index, job))
+            end += durations[job]
             if end > self.rank(job):
                 *_, victim = heapq.heappop(longest)
                 end -= durations[victim]
-                deferred.add(victim)
-        kept = [job for job in durations if job not in deferred]
-        return kept, sorted(
-            (job for job in durations if job in deferred), key=durations.__getitem__
-        )
+                deferred.append(victim)
+        # Asking for less than the tenant's TTFT must never leave a job worse off.
+        if [job for job in deferred if self._falls_back(job)]:
+            return self._keep_most(durations, start)
+        kept = [job for _, _, job in sorted(longest, key=lambda entry: entry[1])]
+        return kept, sorted(deferred, key=durations.__getitem__)
 
     def _short_first(self, jobs: list[Job], durations: dict[Job, float], start: float) -> list[Job]:
         """Smith's rule: from the back, place the longest job that can afford to end there."""

@@ -1,10 +1,10 @@
 """The most urgent class first, with a way up for whoever starves."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from ..job import Job
-from .base import Order, Outlook
+from .base import Order, Outlook, Queued
 from .ranked import RankedQueue
 
 # A job that has gone unserved for this long earns a part of the prefill time of those above it.
@@ -19,7 +19,8 @@ class ByPriority(Order):
     urgent request.
     """
 
-    def __init__(self, new_order: Callable[[], Order]) -> None:
+    def __init__(self, new_order: Callable[[], Order], threshold: float) -> None:
+        self._threshold = threshold
         self._new_order = new_order
         self._classes: dict[float, Order] = {}
         self._urgencies: RankedQueue[float] = RankedQueue()
@@ -57,7 +58,7 @@ class ByPriority(Order):
         oldest = next(job for job in self._by_age if job.urgency < top)
         if oldest is not self._aged or outlook.start - oldest.arrival < AGED_AFTER:
             self._aged, self._earned = oldest, 0.0
-        elif self._earned > outlook.prefill_time(oldest.computed, oldest.remaining):
+        elif self._earned > outlook.prefill_time(oldest.position, oldest.remaining):
             self.discard(oldest)
             oldest.urgency, oldest.promoted = top, True
             self.put(oldest)
@@ -72,6 +73,20 @@ class ByPriority(Order):
 
     def outranks_some(self, job: Job) -> bool:
         return any(urgency < job.urgency for urgency in self._classes)
+
+    def displaceable_by(self, job: Job, running: Iterable[Job]) -> list[Job]:
+        return [
+            other
+            for other in running
+            if 0 < job.urgency - other.urgency >= self._threshold and not other.promoted
+        ]
+
+    def shed_before(self, job: Job, queued: Queued) -> Iterator[Job]:
+        for other in queued.least_urgent:
+            if not other.promoted:
+                if other.urgency >= job.urgency:
+                    return
+                yield other
 
     def __len__(self) -> int:
         return len(self._by_age)

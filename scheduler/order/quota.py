@@ -32,7 +32,7 @@ class Quotas:
         for tenant in self._may_have_room:
             while tenant in self._held and self._taken[tenant] < self._limit(tenant):
                 job = next(self._held[tenant].candidates(outlook))
-                self._held[tenant].served(job, outlook.prefill_time(job.computed, job.remaining))
+                self._held[tenant].served(job, outlook.prefill_time(job.position, job.remaining))
                 self._drop(job)
                 self._passed.add(job)
                 self._taken[tenant] += 1

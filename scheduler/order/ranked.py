@@ -28,6 +28,10 @@ class RankedQueue(Generic[T]):
     def first(self) -> T:
         return self._entries[0][2]
 
+    def sample(self, count: int) -> list[T]:
+        """About `count` of the items, evenly spread, from the first."""
+        return [item for _, _, item in self._entries[:: 1 + len(self._entries) // count]]
+
     def __contains__(self, item: T) -> bool:
         return item in self._keys
 

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable, Iterator, Mapping
 
 from ..job import Job
-from .base import Order, Outlook
+from .base import Order, Outlook, Queued
 from .ranked import RankedQueue
 
 _IDLE_TENANTS_KEPT = 4096
@@ -60,7 +60,7 @@ class FairShares(Order):
                 read_next(place + 1)
             if job := next(jobs, None):
                 yield job
-                seconds = outlook.prefill_time(job.computed, job.remaining)
+                seconds = outlook.prefill_time(job.position, job.remaining)
                 used += (seconds or job.remaining * _SECONDS_PER_TOKEN) / self._weight(tenant)
                 heapq.heappush(heads, (used, place, tenant, jobs))
 
@@ -76,6 +76,18 @@ class FairShares(Order):
             self._used = {tenant: self._used[tenant] for tenant in self._orders}
         for tenant, spent in seconds.items():
             self._add_use(tenant, spent / self._weight(tenant))
+
+    def shed_before(self, job: Job, queued: Queued) -> Iterator[Job]:
+        """The newest jobs of the tenant with most queued for its weight."""
+
+        def length(tenant: str, change: int = 0) -> float:
+            return (len(queued.by_tenant.get(tenant, ())) + change) / self._weight(tenant)
+
+        longest = max(queued.by_tenant, key=length)
+        for taken, other in enumerate(reversed(queued.by_tenant[longest])):
+            if length(longest, -taken) <= length(job.tenant, job.call_size):
+                return
+            yield other
 
     def _add_use(self, tenant: str, amount: float) -> None:
         used = self._used[tenant] = max(self._used.get(tenant, 0.0), self._round) + amount

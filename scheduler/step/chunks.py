@@ -5,12 +5,12 @@ from bisect import bisect_left
 
 from ..admission.reason import Reason
 from ..cost.model import CostModel, Work
+from ..cost.sizes import SIZES
 from ..job import Job
+from .budget import HOLD, Allowance
 
-# A smaller piece of a prompt is not worth leaving the decode graph and reading its context.
-_MIN_CHUNK = 16
-# How many mean errors of the cost model are kept as a margin before a first token's deadline.
-_DEADLINE_MARGIN = 2.0
+# Two predictions within this factor are the same, as far as the cost model can tell.
+_SAME_COST = 1.06
 
 
 class WholePrompts:
@@ -19,6 +19,7 @@ class WholePrompts:
     def __init__(self, decodes: Work, tokens: int, decodes_first: bool) -> None:
         self.grants: dict[Job, int] = {}
         self.limit = Reason.STEP_TOKENS
+        self.full = False
         self._decodes = decodes.tokens
         self._room = tokens - self._decodes * decodes_first
         self._tokens = tokens
@@ -27,7 +28,7 @@ class WholePrompts:
     def decodes(self) -> bool:
         return sum(self.grants.values()) + self._decodes <= self._tokens
 
-    def slow_to(self, tokens: int) -> None:
+    def slow_down(self, job: Job) -> None:
         """A whole prompt cannot be spread out."""
 
     def offer(self, job: Job) -> int:
@@ -44,54 +45,63 @@ class Chunks:
     decodes = True
 
     def __init__(
-        self, decodes: Work, tokens: int, cost: CostModel, start: float, seconds: float, force: bool
+        self,
+        decodes: Work,
+        tokens: int,
+        cost: CostModel,
+        start: float,
+        allowance: Allowance,
+        pace: int,
     ) -> None:
-        """With `force`, the first prompt gets a chunk even if there is no time for it."""
         self.grants: dict[Job, int] = {}
-        self.limit = Reason.STEP_TOKENS
-        self._work = self._decodes = decodes
+        self.limit = Reason.HELD if allowance is HOLD else Reason.STEP_TOKENS
+        self.full = allowance is HOLD
+        self._work = decodes
         self._cost = cost
         self._start = start
-        self._seconds = seconds
-        self._force = force
-        self._full = False
-        timed = seconds < math.inf
-        self._tokens = min(tokens, decodes.tokens + cost.trusted_tokens) if timed else tokens
+        self._seconds = allowance.seconds
+        self._least = max(1, allowance.least_tokens)
+        self._tokens = tokens
+        if allowance.seconds < math.inf:
+            self._tokens = min(tokens, decodes.tokens + max(cost.trusted_tokens, self._least))
+        self._buffer = tokens
+        self._paced = decodes.tokens + pace
 
-    def slow_to(self, tokens: int) -> None:
-        """End the step on the tile that holds this much prefill, or on the last that is free."""
-        if tokens < self._tokens:
-            tile, decodes = self._cost.tile, self._decodes.tokens
-            tokens = max(tokens + tile - 1, self._cost.free_tokens(self._decodes))
-            self._tokens = min(self._tokens, (decodes + tokens) // tile * tile)
+    def slow_down(self, job: Job) -> None:
+        """End the step at the pace, or as far beyond it as costs nothing more."""
+        if self._paced < self._tokens:
+            tokens = max(0, self._paced - self._work.tokens)
+            self._seconds = min(self._seconds, self._time_with(job, tokens) * _SAME_COST)
 
     def offer(self, job: Job) -> int:
         """The largest chunk of this job that fits."""
-        most = min(job.remaining, self._tokens - self._work.tokens)
-        if self._full or most <= 0:
+        if job.remaining == 1 and self._work.tokens < self._buffer:
+            return 1  # its KV is there already, so it runs as a decode does
+        taken = self._work.tokens
+        most = min(job.remaining, self._tokens - taken)
+        if self.full or most <= 0:
             return 0
         if self._time_with(job, most) <= self._seconds:
             return most
         self.limit = Reason.STEP_TIME
-        sizes = range(1, most + 1)
-        tokens = bisect_left(sizes, self._seconds, key=lambda size: self._time_with(job, size))
-        tile = self._cost.tile
-        tokens -= (self._work.tokens + tokens) % tile
-        if tokens >= _MIN_CHUNK or (tokens > 0 and self.grants):
-            return tokens
-        return min(most, max(_MIN_CHUNK, tile)) if self._force and not self.grants else 0
+        least = 1 if self._work.prefill else self._least
+        ends = SIZES[bisect_left(SIZES, taken + least) : bisect_left(SIZES, taken + most)]
+        chunks = [end - taken for end in ends]
+        fit = bisect_left(chunks, self._seconds, key=lambda size: self._time_with(job, size))
+        if not fit:
+            return 0 if self._work.prefill else min([most, *chunks[:1]])
+        # The largest may be just past a step in the cost, and so pay for tokens that it lacks.
+        largest = chunks[max(0, fit - 2) : fit]
+        return min(largest, key=lambda size: self._time_with(job, size) / (taken + size))
 
     def add(self, job: Job, tokens: int) -> None:
         self.grants[job] = tokens
-        self._work = self._work.with_chunk(job.computed, tokens)
-        if tokens < job.remaining:
-            self._full = True
-        elif not job.generated:
+        self._work = self._work.with_chunk(job.position, tokens)
+        if tokens == job.remaining and not job.generated:
             # Its first token leaves with this step, so further chunks must not make it late.
             left = job.deadline - self._start
             if self._cost.predict(self._work) <= left:
-                safe = left / (1 + _DEADLINE_MARGIN * self._cost.error)
-                self._seconds = min(self._seconds, safe)
+                self._seconds = min(self._seconds, self._cost.safe(left))
 
     def _time_with(self, job: Job, tokens: int) -> float:
-        return self._cost.predict(self._work.with_chunk(job.computed, tokens))
+        return self._cost.predict(self._work.with_chunk(job.position, tokens))

@@ -1,65 +1,126 @@
-"""Give one step's room to the candidates, in order. Nobody is admitted past one that must wait."""
+"""Give one step's room to the candidates, in order.
+
+A job with an obstacle of its own is passed over. Seats and memory are everyone's obstacle, so
+nobody is admitted past a job that waits for them.
+"""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from itertools import chain
 
+from ..admission.engine import EngineView, Remote
 from ..admission.reason import Reason
-from ..admission.seats import Admission, Cache
+from ..admission.seats import Admission
+from ..admission.turns import Turns
 from ..job import Job
-from ..order.base import Order, Outlook
+from ..order.base import Order
+from ..settings import Engine
 from .chunks import Chunks, WholePrompts
 
-# Passing over a job costs a cache lookup, so a step passes over only this many.
-_MAX_FOLLOWERS = 32
 
-
+@dataclass
 class Fill:
-    def __init__(
-        self, step: Chunks | WholePrompts, admission: Admission, cache: Cache, max_prefills: float
-    ) -> None:
-        self.followers: set[Job] = set()  # they wait for another job to compute their prefix
-        self._step = step
-        self._admission = admission
-        self._cache = cache
-        self._max_prefills = max_prefills
+    step: Chunks | WholePrompts
+    admission: Admission
+    engine: Engine
+    view: EngineView
+    turns: Turns
+    order: Order
+    max_prefills: float
+    now: float
+    loading: Collection[Job]
 
-    def run(self, order: Order, outlook: Outlook, pace: int, loading: Collection[Job]) -> Reason:
-        """Returns the limit that ended the step."""
-        step, admission = self._step, self._admission
-        for job, shared_blocks in self._ready(order.candidates(outlook), loading):
-            if len(step.grants) >= self._max_prefills:
-                return Reason.PREFILL_REQUESTS
-            if (job.target.ttft == math.inf or job.late) and not order.outranks_some(job):
-                step.slow_to(pace)
-            if not (tokens := step.offer(job)):
+    passed: dict[Job, Reason] = field(default_factory=dict)
+    loads: list[Job] = field(default_factory=list)
+    without_encoder: list[Job] = field(default_factory=list)  # its cache has no room for them
+
+    def run(self, candidates: Iterable[Job], refused: Collection[Job]) -> Reason:
+        """Returns the limit that ended the step.
+
+        Those whose last grant the engine left unused come last, for this one step.
+        """
+        for job in chain((job for job in candidates if job not in refused), refused):
+            if limit := self._serve(job):
                 break
-            if not job.admitted and (obstacle := admission.admit(job, shared_blocks, step.grants)):
-                self._finish_admitted(loading)
-                return obstacle
+        else:
+            return self.step.limit
+        if limit in (Reason.SEATS, Reason.KV_NOW, Reason.KV_FUTURE):
+            # Those who are admitted go on, since only their end frees seats and memory.
+            for job in list(self.admission.prefilling):
+                if self._serve(job):
+                    break
+        return limit
+
+    def _serve(self, job: Job) -> Reason | None:
+        """Returns a limit if nobody behind this job may be served."""
+        seen = job in self.step.grants or job in self.passed or job in self.loads
+        if seen or job in self.loading or job in self.admission.displaced:
+            return None
+        if len(self.step.grants) >= self.max_prefills:
+            return Reason.PREFILL_REQUESTS
+        return self._grant(job) if job.admitted else self._admit(job)
+
+    def _admit(self, job: Job) -> Reason | None:
+        admission, view = self.admission, self.view
+        if job.lora is not None and not admission.has_lora_slot(job):
+            self.passed[job] = Reason.LORA_SLOTS
+            self.turns.blocked(job, Reason.LORA_SLOTS, self.now)
+            return None
+        if awaited := self._awaited(job):
+            # It lends its place in the order to the job that it waits for.
+            self.passed[job], other = awaited
+            return self._serve(other)
+        shared_blocks = view.lookup(job)
+        if leader := view.leader(job, admission.prefilling):
+            self.passed[job] = Reason.SHARED_PREFIX
+            return self._serve(leader) or (self.step.limit if self.step.full else None)
+        blocks = self.engine.blocks_for(job.prefill) - shared_blocks
+        victims: dict[Job, int] | None = {}
+        if obstacle := admission.obstacle(job, blocks):
+            victims = admission.victims(job, blocks, self.step.grants)
+        if victims is None:
+            return obstacle
+
+        remote = view.ask_connector(job)
+        limit = None
+        if remote is Remote.ASK_AGAIN:
+            self.passed[job] = Reason.INPUT
+            self.turns.discard(job)
+        elif remote is Remote.LOADS:
+            self.loads.append(job)
+        else:
+            limit = self._grant(job)
+        if remote is Remote.LOADS or job in self.step.grants:
+            admission.admit(job, blocks, victims)
+        return limit
+
+    def _awaited(self, job: Job) -> tuple[Reason, Job] | None:
+        """Another job whose turn it is at something that this one would use."""
+        for reason, uses in (
+            (Reason.LORA_SLOTS, job.lora is not None),
+            (Reason.ENCODER_CACHE, self.view.needs_encoder(job)),
+        ):
+            if uses and (other := self.turns.ahead_of(job, reason, self.now)):
+                return reason, other
+        return None
+
+    def _grant(self, job: Job) -> Reason | None:
+        step = self.step
+        if (job.late or job.deadline == math.inf) and not self.order.outranks_some(job):
+            step.slow_down(job)
+        if not (offered := step.offer(job)):
+            return step.limit
+        if tokens := self.view.accepts(job, offered):
             step.add(job, tokens)
-        return step.limit
-
-    def _ready(
-        self, candidates: Iterator[Job], loading: Collection[Job]
-    ) -> Iterator[tuple[Job, int]]:
-        """A job whose prefix another is computing lends its turn to that one."""
-        for job in candidates:
-            shared_blocks = 0
-            if not job.admitted and job not in self._step.grants:
-                job.computed, shared_blocks = self._cache.lookup(job)
-                if leader := self._cache.leader(job, self._admission.prefilling):
-                    self.followers.add(job)
-                    job = leader
-            taken = job in self._step.grants or job in self._admission.displaced
-            if not taken and job not in loading:
-                yield job, shared_blocks
-            if len(self.followers) >= _MAX_FOLLOWERS:
-                return
-
-    def _finish_admitted(self, loading: Collection[Job]) -> None:
-        """Only that can clear an obstacle."""
-        step = self._step
-        for job in self._admission.prefilling:
-            room = len(step.grants) < self._max_prefills
-            if room and job not in step.grants and job not in loading and (n := step.offer(job)):
-                step.add(job, n)
+            step.full |= offered < job.remaining and offered - tokens < self.engine.min_chunk
+            return None
+        if self.view.accepts(job, job.remaining):  # the step has no room for a whole block
+            if step.grants:
+                return step.limit
+            self.passed[job] = step.limit
+        else:
+            self.passed[job] = Reason.ENCODER_CACHE
+            self.without_encoder.append(job)
+            self.turns.blocked(job, Reason.ENCODER_CACHE, self.now)
+        return None

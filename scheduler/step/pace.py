@@ -4,9 +4,9 @@ A decode step is bound by reading the weights, so some prefill rides on it for f
 must wait for memory anyway, small chunks on every step beat one large chunk and then idle padding.
 """
 
-_LEAST_TOKENS = 32
-_SLOW_DOWN = 0.9
-_SPEED_UP = 1.02
+# The factors for a step that waited for memory, and for one that did not. They balance where one
+# step in six waits.
+_SLOW_DOWN, _SPEED_UP = 0.9, 1.02
 
 
 class Pace:
@@ -14,13 +14,11 @@ class Pace:
         self._most = most
         self._tokens = float(most)
 
-    @property
-    def tokens(self) -> int:
+    def tokens(self, waited_for_memory: bool, least: int) -> int:
+        """The prefill for the next step."""
+        factor = _SLOW_DOWN if waited_for_memory else _SPEED_UP
+        self._tokens = min(self._most, max(least, self._tokens * factor))
         return int(self._tokens)
-
-    def update(self, waits_for_memory: bool) -> None:
-        factor = _SLOW_DOWN if waits_for_memory else _SPEED_UP
-        self._tokens = min(self._most, max(_LEAST_TOKENS, self._tokens * factor))
 
     def reset(self) -> None:
         self._tokens = self._most

@@ -1,4 +1,4 @@
-"""How long the next step may take, given the time that decoding requests have in the bank."""
+"""The time that decoding requests have in the bank, by the targets that they can still meet."""
 
 import math
 from collections.abc import Iterable
@@ -7,29 +7,40 @@ from ..job import Job
 
 # Aim a little under the target: the client's clock also sees the server and the network.
 TPOT_AIM = 0.99
-# A request that missed its first token has missed the target. It still streams, but this many times
-# slower at worst, so that a backlog drains in large, efficient steps.
-_LATE_TPOT_FACTOR = 4
-# A target this close to the device's fastest step would stop all prefill, so it is not pursued.
-_HOPELESS_FACTOR = 1.15
+# Nearly every answer has some least length, so a new one may borrow this part of what it would
+# bank by then. The rest lets it pay back without stopping all prefill.
+_BORROWED = 0.5
 
 
-def next_token_due(decoding: Iterable[Job], start: float, fastest_step: float) -> float:
-    """The earliest time at which a decoding request needs its next token.
+def next_token_due(
+    decoding: Iterable[Job],
+    start: float,
+    step: float,
+    catch_up_steps: float,
+    least_output: int,
+    own_targets: bool,
+) -> float:
+    """The earliest time at which a decode needs its next token. A plain step takes `step`.
 
-    Token k is due k gaps after the first. A first token that is still in flight comes at `start`.
+    Token k is due k gaps after the first. A decode binds nobody if it missed its first token, or
+    is further behind than `catch_up_steps` plain steps would make up. Its own gap, if tighter than
+    its tenant's, counts only with `own_targets`, and falls back to the tenant's when it is lost.
     """
-    hopeless = fastest_step * _HOPELESS_FACTOR
     due = math.inf
     for job in decoding:
-        gap = job.target.tpot
-        if gap > hopeless:
-            first = job.first_token_at
-            if first is None:
-                first = start
-            if first > job.arrival + job.target.ttft:
-                gap *= _LATE_TPOT_FACTOR
-            own = first + job.generated * gap * TPOT_AIM
-            if own < due:
-                due = own
+        first = job.first_token_at or start  # one that is in flight comes with the next step
+        missed = first > job.deadline and first > job.arrival + job.fallback.ttft
+        if missed or job.generated == job.max_tokens:
+            continue
+        own, tenants = job.target.tpot, job.fallback.tpot
+        for gap in (own, tenants) if own_targets and own < tenants else (max(own, tenants),):
+            if step < gap < math.inf:
+                token_due = first + job.generated * gap * TPOT_AIM
+                if job.generated < least_output:
+                    to_come = min(least_output, job.max_tokens or least_output) - job.generated - 1
+                    token_due += max(0, to_come) * (gap - step) * _BORROWED
+                if start + step - token_due <= (gap - step) * catch_up_steps:
+                    if token_due < due:
+                        due = token_due
+                    break
     return due
