@@ -1,6 +1,6 @@
-"""The capacity figures in docs/benchmarks.md: ours against vLLM's scheduler at its best budget.
+"""The scheduler's simulated figures in docs/benchmarks.md: ours against vLLM's.
 
-    python scripts/bench_capacity.py TRACE_FOLDER [--only capacity,strict,...] [--skip N]
+    python scripts/bench_capacity.py TRACE_FOLDER [--kernels FOLDER] [--only bounded,sweep,...]
 
 The folder holds azure2023_conv.csv, azure2023_code.csv and mooncake_conversation.jsonl.
 """
@@ -13,27 +13,34 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from conditions import hard_conditions, never_worse, random_condition
 from workloads import BUDGETS, WORKLOADS, Workload, load, say
 
-from ascend_serving.bench.capacity import highest_rate, long_run, worst_wait
 from ascend_serving.bench.page import capacity_figure
-from ascend_serving.bench.profile import read_profile
 from ascend_serving.bench.replica import Replica
-from ascend_serving.bench.report import Report, make_report
-from ascend_serving.bench.run import Outcome
+from ascend_serving.bench.report import Report
 from ascend_serving.bench.simulate import Simulation
 from ascend_serving.bench.trace import Trace
 
 
-def compare_capacity(work: Workload, share: float) -> float:
+def compare_capacity(work: Workload, share: float, bounded: bool = True) -> float:
     budget, base = work.baseline(share)
-    ours = work.capacity(work.ours(), share, base * 1.5 or work.guess)
+    replica, name = work.ours(bounded=bounded), "ours" if bounded else "ours, with no bound"
+    ours = work.capacity(replica, share, base * 1.3 or work.guess)
     if not base or not ours:
-        say(work, f"at {share:.0%}: vLLM {base:.3f}/s, ours {ours:.3f}/s")
+        say(work, f"at {share:.0%}: vLLM {base:.3f}/s, {name} {ours:.3f}/s")
         return math.nan
     say(work, f"at {share:.0%}: vLLM (budget {budget}) {work.describe(work.vllm(budget), base)}")
-    say(work, f"at {share:.0%}: ours {work.describe(work.ours(), ours)} = {ours / base:.2f}x")
+    say(work, f"at {share:.0%}: {name} {work.describe(replica, ours)} = {ours / base:.2f}x")
     return ours / base
+
+
+def bounded(work: Workload) -> float:
+    return compare_capacity(work, 0.9)
+
+
+def lifted(work: Workload) -> float:
+    return compare_capacity(work, 0.9, bounded=False)
 
 
 def strict(work: Workload) -> None:
@@ -41,43 +48,18 @@ def strict(work: Workload) -> None:
         compare_capacity(work, 0.99)
 
 
-def sustained(work: Workload) -> None:
-    """What `plan` recommends: 90% within target on the last of three laps, and a steady queue."""
-    budget, base = work.baseline(0.9)
-    rates = []
-    for name, replica, guess in (
-        ("vLLM", work.vllm(budget), base),
-        ("ours", work.ours(), base * 1.3),
-    ):
-        waits = {}
-
-        def passes(rate: float, replica: Replica = replica, waits: Any = waits) -> bool:
-            long = long_run(work.trace.at_rate(rate), replica, work.target)
-            waits[rate] = long.worst_wait
-            return long.holds and long.attainment >= 0.9
-
-        rates.append(highest_rate(passes, guess))
-        say(work, f"for ever: {name} {rates[-1]:.3f}/s (worst wait {waits[rates[-1]]:.0f} s)")
-    say(work, f"for ever: {rates[1] / rates[0]:.2f}x")
-
-
 def overload(work: Workload) -> None:
     budget, base = work.baseline(0.9)
     for factor in (1, 1.1, 1.2, 1.4, 1.7, 2):
         work.report(work.vllm(budget), base * factor)
     stock = [report for report in work.runs.values() if report.label == "vllm"]
-    peak = max(report.goodput_per_s for report in stock)
-    run = work.run(work.ours(), 2 * base)
-    goodput = make_report(run, work.target).goodput_per_s
-    # Goodput divides by the whole run, so it also counts the time taken to drain the late queue.
-    offered = run.attainment(work.target) * 2 * base
-    offered_peak = max(report.attainment * (report.rate or 0) for report in stock)
-    done = sum(record.outcome is Outcome.COMPLETED for record in run.records)
+    peak = max(report.attainment * (report.rate or 0) for report in stock)
+    ours, theirs = (work.report(replica, 2 * base) for replica in (work.ours(), work.vllm(2048)))
     say(
         work,
-        f"overload: goodput {goodput / peak:.2f}x vLLM's peak ({offered / offered_peak:.2f}x while "
-        f"requests arrive), {done} of {len(run.records)} finish, "
-        f"worst wait {worst_wait(run):.0f} s",
+        f"overload: goodput while requests arrive {ours.attainment * 2 * base / peak:.2f}x vLLM's "
+        f"peak, {ours.completed} of {ours.requests} finish, worst wait "
+        f"{ours.ttft_ms.max / 1e3:.0f} s to vLLM's {theirs.ttft_ms.max / 1e3:.0f}",
     )
 
 
@@ -174,39 +156,42 @@ def plot(works: list[Workload], path: Path) -> None:
     panels = {}
     for work in works:
         budget, base = work.baseline(0.9)
-        panels[f"{work.name}, {read_profile(work.profile).name}"] = [
+        panels[f"{work.name}, {work.profile.name}"] = [
             work.report(replica, base * factor).model_copy(update={"label": label})
             for label, replica in (
                 ("ascend-serving", work.ours()),
                 (f"vLLM, budget {budget}", work.vllm(budget)),
             )
-            for factor in (0.5, 1, 1.2, 1.4, 1.7, 2, 2.5, 3)
+            for factor in (0.5, 1, 1.2, 1.4, 1.7, 2)
         ]
     capacity_figure(panels).savefig(path, metadata={"Software": None})
 
 
 def main() -> None:
-    sections = [strict, sustained, overload, throughput, memory, gaps, host, slowdown]
+    sections = [bounded, lifted, strict, overload, throughput, memory, gaps, host, slowdown]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", default=",".join(["capacity", *(s.__name__ for s in sections)]))
-    parser.add_argument("--workloads", default=",".join(WORKLOADS))
-    parser.add_argument("--skip", type=int, default=0, help="use a later part of each trace")
-    parser.add_argument("--plot", type=Path, help="write the capacity plot here")
+    add = parser.add_argument
+    add("folder", type=Path)
+    add("--kernels", type=Path, help="LLMServingSim's timings of Llama-3.1-8B on an RTX PRO 6000")
+    add("--only", default=",".join([*(s.__name__ for s in sections), "conditions", "sweep"]))
+    add("--workloads", default=",".join(WORKLOADS))
+    add("--skip", type=int, default=0, help="use a later part of each trace")
+    add("--seeds", type=int, nargs=2, default=(0, 100), help="the sweep's first, and its end")
+    add("--plot", type=Path, help="write the capacity plot here")
     options = parser.parse_args()
-    only = options.only.split(",")
+    only, folder, kernels = options.only.split(","), options.folder, options.kernels
 
-    works, ratios = [], []
-    for name in options.workloads.split(","):
-        work = load(options.folder, name, options.skip)
-        works.append(work)
-        if "capacity" in only:
-            ratios.append(compare_capacity(work, 0.9))
-        for section in sections:
-            if section.__name__ in only:
-                section(work)
-    if ratios:
-        print(f"capacity, geometric mean: {math.prod(ratios) ** (1 / len(ratios)):.2f}x")
+    works = [load(folder, name, options.skip) for name in options.workloads.split(",")]
+    for section in (section for section in sections if section.__name__ in only):
+        ratios = [section(work) for work in works]
+        if None not in ratios:
+            mean = math.prod(ratios) ** (1 / len(ratios))
+            print(f"{section.__name__}, geometric mean: {mean:.2f}x", flush=True)
+    if "conditions" in only:
+        never_worse("hard conditions", hard_conditions(folder, kernels), show_all=True)
+    if "sweep" in only:
+        drawn = (random_condition(seed, folder, kernels) for seed in range(*options.seeds))
+        never_worse("sweep", drawn, show_all=False)
     if options.plot:
         plot(works, options.plot)
 

@@ -1,7 +1,9 @@
 """The simulated benchmarks' workloads, and vLLM's scheduler at its best budget for each."""
 
 import json
+import math
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +11,8 @@ from ascend_serving.cli.flags import parse_line, prepare_for_reading
 
 prepare_for_reading()
 
-from ascend_serving.bench.capacity import highest_rate, long_run  # noqa: E402
-from ascend_serving.bench.profile import read_profile  # noqa: E402
+from ascend_serving.bench.capacity import highest_rate  # noqa: E402
+from ascend_serving.bench.profile import Profile, read_profile  # noqa: E402
 from ascend_serving.bench.replica import Replica, make_replica  # noqa: E402
 from ascend_serving.bench.report import Report, make_report  # noqa: E402
 from ascend_serving.bench.run import Run  # noqa: E402
@@ -26,13 +28,15 @@ WORKLOADS = {
     "code": ("azure2023_code.csv", 1500, "8b-910b", Target(3, 0.05), False, 0.5),
     "mooncake": ("mooncake_conversation.jsonl", 400, "8b-h100", Target(5, 0.05), True, 0.6),
 }
+_parsed = cache(lambda *line: parse_line(list(line)))
+_read_trace = cache(read_trace)
 
 
 @dataclass
 class Workload:
     name: str
     trace: Trace
-    profile: str
+    profile: Profile
     target: Target
     caching: bool
     guess: float
@@ -40,10 +44,10 @@ class Workload:
     baselines: dict[float, tuple[int, float]] = field(default_factory=dict)
 
     def replica(self, *flags: str, kv_share: float = 1) -> Replica:
-        profile = read_profile(self.profile)
-        profile = profile.model_copy(update={"kv_tokens": int(profile.kv_tokens * kv_share)})
+        kv_tokens = int(self.profile.kv_tokens * kv_share)
+        profile = self.profile.model_copy(update={"kv_tokens": kv_tokens})
         caching = "--enable-prefix-caching" if self.caching else "--no-enable-prefix-caching"
-        return make_replica(parse_line(["model", caching, *flags]), profile)
+        return make_replica(_parsed("model", caching, *flags), profile)
 
     def vllm(self, budget: int, *flags: str, **options: Any) -> Replica:
         return self.replica("--max-num-batched-tokens", str(budget), *flags, **options)
@@ -54,6 +58,7 @@ class Workload:
         slo: bool = True,
         kv_share: float = 1,
         itl_ms: float | None = None,
+        bounded: bool = True,
         **more: Any,
     ) -> Replica:
         keys = {"enabled": True, "chunked_prefill_enabled": True, "constraints": "engine"}
@@ -61,6 +66,7 @@ class Workload:
         if slo:
             ttft, tpot = self.target.ttft * 1e3, self.target.tpot * 1e3
             keys["slo"] = {"ttft_ms": ttft, "tpot_ms": tpot, "itl_ms": itl_ms}
+            keys["slo"] |= {} if bounded else {"max_ttft_ms": 1e9}
         config = json.dumps({"ascend_scheduler_config": keys | more})
         return self.replica(*flags, "--additional-config", config, kv_share=kv_share)
 
@@ -74,7 +80,14 @@ class Workload:
         return self.runs[key]
 
     def capacity(self, replica: Replica, share: float, guess: float) -> float:
-        return highest_rate(lambda rate: self.report(replica, rate).attainment >= share, guess)
+        """A rate at which somebody waits over the replica's own `max_ttft_ms` does not count."""
+        longest = replica.switches.get("max_ttft_ms", math.inf)
+
+        def passes(rate: float) -> bool:
+            report = self.report(replica, rate)
+            return report.attainment >= share and report.ttft_ms.max <= longest
+
+        return highest_rate(passes, guess)
 
     def baseline(self, share: float) -> tuple[int, float]:
         """The best budget and its capacity. Another is searched only if it beats the best."""
@@ -89,10 +102,7 @@ class Workload:
         return self.baselines[share]
 
     def describe(self, replica: Replica, rate: float) -> str:
-        long = long_run(self.trace.at_rate(rate), replica, self.target)
-        held = "can be held" if long.holds else f"cannot be held: {long.excess:.1%} excess"
-        wait = self.report(replica, rate).ttft_ms.max / 1e3
-        return f"{rate:.3f}/s (worst wait {wait:.0f} s, {held})"
+        return f"{rate:.3f}/s (worst wait {self.report(replica, rate).ttft_ms.max / 1e3:.0f} s)"
 
 
 def say(work: Workload, text: str) -> None:
@@ -100,6 +110,7 @@ def say(work: Workload, text: str) -> None:
 
 
 def load(folder: Path, name: str, skip: int = 0, count: int | None = None) -> Workload:
-    file, usual, *rest = WORKLOADS[name]
+    file, usual, profile, *rest = WORKLOADS[name]
     # Mooncake logs about every 3 s. Left in clumps, vLLM reaches 90% at no rate at all.
-    return Workload(name, read_trace(folder / file).window(skip, count or usual).spread(), *rest)
+    trace = _read_trace(folder / file).window(skip, count or usual).spread()
+    return Workload(name, trace, read_profile(profile), *rest)
