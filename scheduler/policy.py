@@ -3,6 +3,7 @@
 The caller owns the clock and the engine. It reports what happened, and asks for the next plan.
 """
 
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -77,6 +78,7 @@ class Policy:
         self._loading: set[Job] = set()
         self._passed: dict[Job, Reason] = {}
         self._plan = Plan({})
+        self._last_arrival, self._arrival_gap = -math.inf, math.inf
         self._refused: dict[Job, None] = {}
 
     def plan(self, now: float) -> Plan:
@@ -134,7 +136,7 @@ class Policy:
             return WholePrompts(decodes, settings.step_tokens, decodes_first=first)
         situation = Situation(
             self.decoding, decodes, start, self.timeline.in_flight_time, self.demand,
-            self._usage.prefill_share, self._forecast.lengths.least,
+            self._usage.prefill_share, self._forecast.lengths.least, self._arrival_gap,
             ttft=min([settings.target_of(label).ttft for label in self._present]),
             max_gap=min([settings.max_gap, *(settings.tenant(n).max_gap for n in self._present)]),
         )  # fmt: skip
@@ -174,6 +176,7 @@ class Policy:
     def arrived(self, job: Job) -> None:
         job.fallback = self.settings.target_of(job.tenant)
         job.deadline = job.arrival + job.target.ttft
+        self._last_arrival, self._arrival_gap = job.arrival, job.arrival - self._last_arrival
         shed = self.backlog.shed_for(job)
         for each in shed:
             self._refuse(each.job, each.refusal)

@@ -56,10 +56,10 @@ def ours(target: Target) -> list[str]:
     return ["--additional-config", json.dumps({"ascend_scheduler_config": keys})]
 
 
-def stream(url: str, prompt_tokens: int, max_tokens: int, **xargs: float) -> Any:
-    return openai.OpenAI(base_url=f"{url}/v1", api_key="none").completions.create(
+def stream(url: str, words: int, max_tokens: int, **xargs: float) -> Any:
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="none").chat.completions.create(
         model=MODEL,
-        prompt=[100] * prompt_tokens,
+        messages=[{"role": "user", "content": "word " * words}],
         max_tokens=max_tokens,
         stream=True,
         extra_body={"ignore_eos": True, "vllm_xargs": xargs},
@@ -127,16 +127,17 @@ def bystanders(options: argparse.Namespace) -> None:
         list(stream(url, 100, 1))
         print(f"{situation}: a first token in {time.perf_counter() - started:.2f} s", flush=True)
 
-    with server([*COMMON, *ours(Target(5, 0.5))], options.results / "ours.log") as running:
+    with server([*COMMON, *ours(Target(5, 1))], options.results / "ours.log") as running:
         warm_up(url := running.url, options)
         with contextlib.ExitStack() as streams:
             for _ in range(32):
                 streams.enter_context(stream(url, 10, 1500))
             step = median_gap(url)
-            first_token(f"beside 32 streams, at {step * 1e3:.0f} ms a step")
-            with stream(url, 10, 1500, tpot_ms=750 * step):
-                time.sleep(3)
-                first_token("beside one more, which asks for 0.75 of that")
+            # The same stream joins with and without its impossible target, twice over.
+            for xargs in [{}, {"tpot_ms": round(750 * step)}] * 2:
+                with stream(url, 10, 1500, **xargs):
+                    time.sleep(3)
+                    first_token(f"33 streams at {step * 1e3:.0f} ms, of which one asks for {xargs}")
         with stream(url, 10, 1500):
             first_token("beside one stream")
             engine = max(running.family, key=lambda process: process.memory_info().rss)

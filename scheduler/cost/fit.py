@@ -1,6 +1,6 @@
 """Online least squares with non-negative weights, for a handful of features."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from operator import mul
 
 _RIDGE = 1e-4
@@ -33,13 +33,13 @@ class Regression:
             for line, a in zip(old, row, strict=False)
         ]
 
-    def fit(self) -> None:
+    def fit(self, without: Container[int] = ()) -> None:
         """Solve, and while a weight is negative, solve again without the worst feature."""
         total = [
             [sum(entries) for entries in zip(*lines, strict=True)]
             for lines in zip(*self._equations.values(), strict=True)
         ]
-        active = [i for i, line in enumerate(total) if line[-1] > 1e-9]
+        active = [i for i, line in enumerate(total) if line[-1] > 1e-9 and i not in without]
         solution = _solve(total, active)
         while solution and min(solution.values()) < 0:
             active.remove(min(active, key=lambda i: solution[i] * total[i][-1]))

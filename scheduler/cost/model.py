@@ -133,7 +133,9 @@ class CostModel:
         shape = self._shapes.setdefault(kind, Regression(self._features, _MEMORY_STEPS))
         shape.add(features, seconds / slowness, scale / slowness, size)
         if seen < _REFIT_EVERY or seen % _REFIT_EVERY == 0:
-            shape.fit()
+            # A floor that no step has passed would take the place of the fixed cost.
+            passed = bisect_left((TILE, *_FLOORS), self.trusted_tokens // 2)
+            shape.fit(without=range(self._features - len(_FLOORS) - 1 + passed, self._features))
             if kind is Kind.PREFILL:
                 self._read_rates(shape)
         if work.prefill:

@@ -13,6 +13,8 @@ from .slack import next_token_due
 
 # A new request must wait for the steps in flight, so none takes more than this part of the TTFT.
 _MAX_STEP_OF_TTFT = 0.125
+# It may always take this many times its fixed cost, or a hopeless TTFT would waste the device.
+_OVERHEADS_PER_STEP = 12
 # Prompts wait for a better step, or for a decode to catch up, for at most this part of the TTFT.
 _HOLD_OF_TTFT = 0.25
 # A first token that is expected later than this part of the TTFT is at risk.
@@ -26,7 +28,7 @@ _EFFICIENT = 1.15
 # Waiting prompts earn this part of the prefill that an engine with no target would give them.
 PREFILL_FLOOR = 0.87
 # What they have earned is spent once it reaches this part of a request's mean latency.
-_MAX_DEBT_OF_LATENCY = 0.15
+_MAX_DEBT_OF_LATENCY = 0.35
 _LATENCY_MEMORY = 50  # requests
 # A smaller piece of a prompt is not worth leaving the decode graph and reading its context.
 _MIN_CHUNK = 16
@@ -52,6 +54,7 @@ class Situation:
     demand: Demand
     prefill_share: float
     least_output: int
+    arrival_gap: float  # between the last two requests: after a lull, no other is expected soon
     ttft: float
     max_gap: float
 
@@ -70,8 +73,7 @@ class Budget:
         if now.ttft == math.inf and all(job.target.tpot == math.inf for job in now.decoding):
             return Allowance(math.inf)
         decodes, efficient = now.decodes, self.efficient_chunk(now.decodes)
-        # Even with a hopeless TTFT, a step may be long enough to bear its overhead.
-        bears_overhead = self._time(decodes, 0) + self._cost.overhead / (_EFFICIENT - 1)
+        bears_overhead = self._time(decodes, 0) + self._cost.overhead * _OVERHEADS_PER_STEP
         long_enough = max(bears_overhead, self._time(decodes, efficient))
         longest = max(long_enough, now.ttft * _MAX_STEP_OF_TTFT)
         full = self._time(decodes, FULL_STEP)
@@ -89,8 +91,8 @@ class Budget:
         wanted = int(min(efficient, now.demand.tokens))
         worthwhile = self._time(decodes, wanted) + wanted * now.demand.attention_per_token
         latency = max(self._latency, now.demand.prefill_time)
-        if (overdue := self._debt - min(now.ttft, _MAX_DEBT_OF_LATENCY * latency)) > 0:
-            seconds = min(longest, max(seconds, worthwhile, shortest + overdue))
+        if self._debt > min(now.ttft, _MAX_DEBT_OF_LATENCY * latency):
+            seconds = longest  # the decodes miss either way, so pay in efficient steps
         elif seconds < min(cap, worthwhile) or self._waits_for_more(now, efficient):
             return HOLD
         if seconds >= cap:
@@ -116,7 +118,8 @@ class Budget:
         if (tokens := int(now.demand.tokens)) >= efficient:
             return False
         waste = self._added(now.decodes, tokens) - tokens * self._per_token(now.decodes)
-        return now.demand.oldest_wait < min(waste * len(now.decoding), _HOLD_OF_TTFT * now.ttft)
+        patience = min(waste * len(now.decoding), _HOLD_OF_TTFT * now.ttft)
+        return max(now.demand.oldest_wait, now.arrival_gap) < patience
 
     def efficient_chunk(self, decodes: Work) -> int:
         """The least prefill that makes an efficient step."""
