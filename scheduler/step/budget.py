@@ -90,7 +90,8 @@ class Budget:
         seconds = cap if self._held >= _HOLD_OF_TTFT * now.ttft else min(cap, bank)
         wanted = int(min(efficient, now.demand.tokens))
         worthwhile = self._time(decodes, wanted) + wanted * now.demand.attention_per_token
-        latency = max(self._latency, now.demand.prefill_time)
+        # Those who wait now will take half of the backlog, on average.
+        latency = max(self._latency, now.demand.prefill_time / 2)
         if self._debt > min(now.ttft, _MAX_DEBT_OF_LATENCY * latency):
             seconds = longest  # the decodes miss either way, so pay in efficient steps
         elif seconds < min(cap, worthwhile) or self._waits_for_more(now, efficient):
