@@ -30,6 +30,8 @@ from .step.fill import Fill
 from .step.pace import Pace
 
 _CACHE_LOOKUPS_PER_STEP = 4
+# While every seat is taken and no job comes or goes, the queue is weighed only this often.
+_SEATS_FULL_SECONDS = 0.25
 _STEP_LIMITS = (Reason.STEP_TOKENS, Reason.STEP_TIME, Reason.HELD)
 _OWN_OBSTACLES = (Reason.INPUT, Reason.LORA_SLOTS)
 
@@ -78,11 +80,19 @@ class Policy:
         self._loading: set[Job] = set()
         self._passed: dict[Job, Reason] = {}
         self._plan = Plan({})
+        self._seats_full_until = -math.inf
         self._last_arrival, self._arrival_gap = -math.inf, math.inf
         self._refused: dict[Job, None] = {}
 
     def plan(self, now: float) -> Plan:
-        self._plan = self._plan_prefill(now) if self.waiting or self.prefilling else self._idle()
+        if not self.waiting and not self.prefilling:
+            self._plan = self._idle()
+        elif now < self._seats_full_until:
+            self._plan = Plan({})
+        else:
+            self._plan = self._plan_prefill(now)
+            if self.limit is Reason.SEATS and not self.prefilling and not self._plan.grants:
+                self._seats_full_until = now + _SEATS_FULL_SECONDS
         return self._plan
 
     def _idle(self) -> Plan:
@@ -285,6 +295,7 @@ class Policy:
 
     def _enter(self, job: Job, state: dict[Job, None]) -> None:
         state[job] = None
+        self._seats_full_until = -math.inf
         self._present[self.settings.label(job.tenant)] += 1
 
     def _leave(self, job: Job) -> None:
@@ -292,6 +303,7 @@ class Policy:
             if job in state:
                 del state[job]
                 self._present -= Counter([self.settings.label(job.tenant)])
+        self._seats_full_until = -math.inf
         self._loading.discard(job)
         self._refused.pop(job, None)
         self._order.discard(job)

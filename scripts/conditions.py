@@ -121,7 +121,7 @@ def hard_conditions(folder: Path, kernels: Path | None) -> Iterator[Condition]:
     yield Condition("eager", work("eager", 2, 0.05), 4)
     yield Condition("experts", work("experts", 2, 0.045), 2)
     yield Condition("noisy", work("noisy", 2, 0.05), 4.5)
-    yield Condition("reasoning", work("small", 2, 0.04, made_up(200, 300, 1600)), 0.4)
+    yield Condition("reasoning", work("small", 2, 0.04, made_up(200, 300, 2000)), 0.4)
     yield Condition("long prompts", work("8b-910b", 6, 0.03, made_up(150, 13_000, 330)), 0.35)
     yield Condition("own targets", work("8b-910b", 2, 0.05), 4.5, every_twentieth={"tpot_ms": 22})
     yield Condition("stepped", work("stepped", 2, 0.05), 5)
