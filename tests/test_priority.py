@@ -77,7 +77,7 @@ def test_low_priority_finishes_under_endless_urgent_traffic():
 
 @pytest.mark.parametrize(("backlog", "overtaken"), [(0, False), (-1, True)])
 def test_an_urgent_prompt_is_not_overtaken_while_the_less_urgent_wait(backlog, overtaken):
-    rows = [(0, 4000, 50)] * 30 + [(3, 4000, 2), (3.05, 300, 2)]
+    rows = [(0, 4000, 50)] * 30 + [(3, 7000, 2), (3.05, 300, 2)]
     replica = ours(policy="priority", **MODES["slo"])
     *_, long, short = watch(trace(*rows, priority=[backlog] * 30 + [-1, -1]), replica).records
     assert (short.token_times[0] < long.token_times[0]) == overtaken
