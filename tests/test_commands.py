@@ -103,6 +103,13 @@ def test_a_fit_recovers_each_shipped_profile(name):
     assert max(abs(fitted.seconds(work) / true.seconds(work) - 1) for work, _ in timed) < 0.12
 
 
+def test_a_fit_finds_the_floor_of_an_eager_device():
+    true = read_profile("8b-910b").model_copy(update={"prefill_floor_ms": 80})
+    timed = [(work, true.seconds(work) * noise) for work, noise in steps(300)]
+    fitted = fit_profile(timed, name="", source="", kv_tokens=1024, block_size=16)
+    assert fitted.prefill_floor_ms == pytest.approx(80, rel=0.05)
+
+
 def test_a_pause_does_not_slow_the_fitted_device():
     true = read_profile("8b-910b")
     timed = [(work, true.seconds(work) * noise) for work, noise in steps(300)]

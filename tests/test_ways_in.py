@@ -48,7 +48,7 @@ def test_a_refusal_exits_2_with_no_traceback(way, qwen):
 
 
 def test_too_small_a_cache_names_the_flags_with_no_traceback():
-    flags = "--host 127.0.0.1 --port 0 --kv-cache-memory-bytes 20M"
+    flags = "--host 127.0.0.1 --port 0 --kv-cache-memory-bytes 5M"
     done = run(*WAYS["serve"], REAL_MODEL, *line("@demo", 512), *flags.split())
     log = done.stdout + done.stderr
     assert done.returncode == 1

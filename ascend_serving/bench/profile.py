@@ -112,8 +112,12 @@ def fit_profile(steps: Sequence[tuple[Work, float]], **facts: Any) -> Profile:
             "prefill. Send it traffic first, with `ascend-serving replay`."
         )
     # Relative error finds the shape of the cost, whatever pauses there were.
-    quickest = float(np.percentile([seconds for work, seconds in steps if work.prefill], 20))
-    shapes = list(product((1, TILE), (0, 8, 32, 128, 256), (0.0, quickest)))
+    with_prefill = [seconds for work, seconds in steps if work.prefill]
+    quickest = float(np.percentile(with_prefill, 20))
+    # A floor can be told from the cost of tokens only with enough steps above it.
+    above = sum(seconds > _ABOVE_THE_FLOOR * quickest for seconds in with_prefill)
+    floors = (0.0, quickest) if above >= _MIN_STEPS else (0.0,)
+    shapes = list(product((1, TILE), (0, 8, 32, 128, 256), floors))
     rough = {shape: _fit(steps, *shape, facts, relative=True) for shape in shapes}
     shape = min(shapes, key=lambda shape: rough[shape].noise)
     steady = [step for step in steps if step[1] < _PAUSE_FACTOR * rough[shape].seconds(step[0])]
