@@ -10,6 +10,7 @@ import pytest
 
 from ascend_serving.bench.profile import read_profile
 from ascend_serving.cli.main import main
+from ascend_serving.scheduler.cost.model import Work
 from tests.models import REAL_MODEL
 from tests.serving import metric, serving, wait_for
 
@@ -239,5 +240,8 @@ def test_replay_then_fit_a_profile(client, url, tmp_path, capsys):
     assert report["kv_usage_peak"] is not None
 
     chat(client, max_tokens=60, extra_body={"ignore_eos": True})
+    for tokens in (150, 300, 450):  # tiny prompts cost no more than a decode
+        client.completions.create(model=REAL_MODEL, prompt=[100] * tokens, max_tokens=1)
     assert main(["profile", "--url", url, "--output", str(tmp_path / "cpu.yaml")]) == 0
-    assert read_profile(str(tmp_path / "cpu.yaml")).token_us > 0
+    profile = read_profile(str(tmp_path / "cpu.yaml"))
+    assert profile.seconds(Work().with_chunk(0, 450)) > 2 * profile.seconds(Work(decodes=1))
