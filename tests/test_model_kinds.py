@@ -11,6 +11,8 @@ from tests.launch_lines import CHUNKING, ON, S, line
 from tests.model_kinds import KINDS, write_kind
 from tests.models import write_config
 
+pytestmark = pytest.mark.slow  # vLLM inspects each kind of model
+
 ENGINE = CHUNKING | {"constraints": "engine"}
 
 
