@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from operator import attrgetter
 from typing import Any
@@ -30,9 +30,9 @@ _PRIVATE_NAMES = {
 }
 
 
-def check() -> None:
+def check(private_names: Mapping[str, tuple[str, ...]] = _PRIVATE_NAMES) -> None:
     missing = []
-    for module, names in _PRIVATE_NAMES.items():
+    for module, names in private_names.items():
         for name in names:
             try:
                 attrgetter(name)(import_module(module))

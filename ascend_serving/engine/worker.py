@@ -25,7 +25,7 @@ def _load_model(wrapper: Any, *args: Any, **kwargs: Any) -> None:
     if is_switched_on(wrapper.vllm_config):
         from ascend_serving.engine.op_placement import place_ops
 
-        worker_seams.check(worker_seams.ON_EVERY_DEVICE)
+        seams.check(worker_seams.ON_EVERY_DEVICE)
         worker = wrapper.worker
         chosen = place_ops(wrapper.vllm_config, worker.get_model(), str(worker.device))
         placement.extend(map(str, chosen))

@@ -1,8 +1,7 @@
 """The private vLLM names that the workers and the request guards use, and the check for them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from importlib import import_module
-from operator import attrgetter
 from typing import Any
 
 from ascend_serving.engine import seams
@@ -25,17 +24,6 @@ ON_THE_CPU = {
         "CPUModelRunner._get_prompt_logprobs_dict",
     ),
 }
-
-
-def check(names: Mapping[str, tuple[str, ...]]) -> None:
-    missing = []
-    for module, members in names.items():
-        for name in members:
-            try:
-                attrgetter(name)(import_module(module))
-            except (ImportError, AttributeError):
-                missing.append(f"{module}.{name}")
-    seams.refuse_if_missing(missing)
 
 
 def wrap_grammar_compilation(wrapper: Callable[..., Any]) -> None:

@@ -39,7 +39,7 @@ def _require_kernels_for(speculation: Any) -> None:
 class TorchCpuWorker(CPUWorker):
     def init_device(self) -> None:
         _require_kernels_for(self.speculative_config)
-        worker_seams.check(worker_seams.ON_THE_CPU)
+        seams.check(worker_seams.ON_THE_CPU)
         worker_seams.use_on_cpu(TorchCpuRunner, per_draft, verify_drafts)
         # vLLM compiles parts of its sampler, which would stall a request and need a C++ compiler.
         torch.compiler.set_stance("force_eager")
