@@ -19,7 +19,7 @@ from .cost.timeline import Timeline
 from .cost.usage import Usage
 from .job import Job
 from .ledger import Ledger
-from .order.base import Outlook
+from .order.base import StepForecast
 from .order.factory import make_order
 from .order.lateness import Demand, Lateness
 from .order.quota import Quotas
@@ -104,7 +104,7 @@ class Policy:
     def _plan_prefill(self, now: float) -> Plan:
         self._refresh_cached()
         start = self.timeline.next_start(now)
-        for job in self._quotas.release(self._outlook(start)):
+        for job in self._quotas.release(self._step_forecast(start)):
             self._line_up(job)
         blocked = {job for job, why in self._passed.items() if why in _OWN_OBSTACLES}
         self.demand = self._lateness.demand(start, self._budget.withheld, blocked)
@@ -118,7 +118,7 @@ class Policy:
             step, admission, self._engine, self._view, self._turns, self._order,
             self.settings.max_prefills, now, self._loading,
         )  # fmt: skip
-        self.limit = fill.run(self._order.candidates(self._outlook(start)), self._refused)
+        self.limit = fill.run(self._order.candidates(self._step_forecast(start)), self._refused)
         self._passed = fill.passed
         displaced = admission.displaced or self._break_encoder_deadlock(fill.without_encoder)
         return Plan(step.grants, step.decodes, fill.loads, displaced)
@@ -155,10 +155,10 @@ class Policy:
         pace = self._pace.tokens(waited, self._budget.cheap_chunk(decodes) if waited else 0)
         return Chunks(decodes, settings.step_tokens, self.cost, start, allowance, pace)
 
-    def _outlook(self, start: float) -> Outlook:
+    def _step_forecast(self, start: float) -> StepForecast:
         usage = self._usage
         late_share = max(self.settings.late_share, self.demand.share)
-        return Outlook(
+        return StepForecast(
             start, self.cost.prefill_time, usage.prefill_share, usage.step_time, late_share,
             usage.job_overhead,
         )  # fmt: skip

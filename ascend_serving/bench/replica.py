@@ -21,8 +21,8 @@ from vllm.v1.kv_cache_interface import (
 from vllm.v1.structured_output import StructuredOutputManager
 
 from ascend_serving.bench.profile import Profile
-from ascend_serving.engine.arguments import ACCELERATOR_DEFAULTS
-from ascend_serving.engine.carrier import launch_of, summary_of
+from ascend_serving.engine.launch.arguments import ACCELERATOR_DEFAULTS
+from ascend_serving.engine.launch.resolved import launch_of, summary_of
 from ascend_serving.errors import UserError
 
 # The scheduler reads only a model's context length, so any decoder's config serves.

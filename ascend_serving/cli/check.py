@@ -38,7 +38,7 @@ def run(argv: list[str]) -> int:
     if errors := result.pop("errors"):
         raise LaunchError(*errors)
 
-    from ascend_serving.engine.summary import as_table
+    from ascend_serving.engine.launch.summary import as_table
 
     warnings = result.pop("warnings")
     print("The launch line is accepted:", as_table(result), sep="\n")
@@ -52,9 +52,9 @@ def check_line(flags: list[str], device: Device) -> dict[str, Any]:
     from vllm.usage.usage_lib import UsageContext
 
     from ascend_serving.config.launch import resolve
-    from ascend_serving.engine.arguments import read_line
-    from ascend_serving.engine.hooks import check_keys
-    from ascend_serving.engine.summary import summarise
+    from ascend_serving.engine.launch.arguments import read_line
+    from ascend_serving.engine.launch.hooks import check_keys
+    from ascend_serving.engine.launch.summary import summarise
 
     try:
         args = AsyncEngineArgs.from_cli_args(parse_line(flags))

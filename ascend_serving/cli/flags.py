@@ -71,7 +71,7 @@ def parse_line(line: list[str], **defaults: int) -> argparse.Namespace:
     from vllm.entrypoints.openai.cli_args import make_arg_parser, validate_parsed_serve_args
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    from ascend_serving.engine import seams
+    from ascend_serving.engine.compat import seams
 
     class Parser(FlexibleArgumentParser):
         def error(self, message: str) -> NoReturn:

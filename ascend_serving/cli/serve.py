@@ -50,7 +50,7 @@ def _watch_server() -> Callable[[], bool]:
     """vLLM returns alike after a signal and after its engine has died."""
     from uvicorn import Server
 
-    from ascend_serving.engine import seams
+    from ascend_serving.engine.compat import seams
 
     called = set()
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.line import Line
+from ascend_serving.config.launch_line import LaunchLine
 from ascend_serving.config.schema import SCHEDULER, Pin, SchedulerKeys, read_pin
 from ascend_serving.config.source import read_data, read_text
 from ascend_serving.scheduler.cache.eviction import CacheSettings, Eviction
@@ -27,7 +27,7 @@ class CachePlan:
     max_pinned_share: float
 
 
-def cache_problems(line: Line, keys: SchedulerKeys, documented: bool) -> Iterator[str]:
+def cache_problems(line: LaunchLine, keys: SchedulerKeys, documented: bool) -> Iterator[str]:
     asked = ", ".join(f"cache.{key}" for key in sorted(keys.cache.model_fields_set))
     if asked and documented:
         yield (
@@ -45,7 +45,7 @@ def cache_problems(line: Line, keys: SchedulerKeys, documented: bool) -> Iterato
         )
 
 
-def plan_cache(line: Line, keys: SchedulerKeys, tenants: Mapping[str, Tenant]) -> CachePlan:
+def plan_cache(line: LaunchLine, keys: SchedulerKeys, tenants: Mapping[str, Tenant]) -> CachePlan:
     cache = keys.cache
     partitioned = cache.eviction is Eviction.PARTITION
     settings = CacheSettings(
@@ -69,7 +69,7 @@ def _shares(keys: SchedulerKeys, tenants: Mapping[str, Tenant]) -> dict[str, flo
     return given | {name: (1 - sum(given.values())) / len(others) for name in others}
 
 
-def _tokens(line: Line, pin: Pin, where: str) -> tuple[int, ...]:
+def _tokens(line: LaunchLine, pin: Pin, where: str) -> tuple[int, ...]:
     if pin.file is not None:
         loaded = _read_file(Path(pin.file))
         if loaded.file or any(getattr(pin, key) for key in loaded.model_fields_set):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.line import Line
+from ascend_serving.config.launch_line import LaunchLine
 from ascend_serving.config.schema import SCHEDULER, SchedulerKeys, Slo
 from ascend_serving.config.schema import Tenant as TenantKeys
 from ascend_serving.scheduler.job import NO_TARGET, Target
@@ -17,7 +17,7 @@ MAX_TTFT_FACTOR = 10
 _PAIR = re.compile(r"\s*(.{1,256}?)\s*[:=\uff1a]\s*(\d+\.?\d*|\.\d+)\s*")
 
 
-def policy_name(line: Line, keys: SchedulerKeys) -> PolicyName:
+def policy_name(line: LaunchLine, keys: SchedulerKeys) -> PolicyName:
     return keys.policy or PolicyName(line.scheduling_policy)
 
 
@@ -36,7 +36,7 @@ def has_slo(keys: SchedulerKeys) -> bool:
     return bool(keys.slo) or any(tenant.slo for tenant in keys.tenants.values())
 
 
-def class_problems(line: Line, keys: SchedulerKeys) -> Iterator[str]:
+def class_problems(line: LaunchLine, keys: SchedulerKeys) -> Iterator[str]:
     if keys.policy and line.scheduling_policy not in ("fcfs", keys.policy):
         yield (
             f"--scheduling-policy is {line.scheduling_policy} but {SCHEDULER}.policy is "
@@ -55,7 +55,7 @@ def class_problems(line: Line, keys: SchedulerKeys) -> Iterator[str]:
             yield f"{WEIGHTS} and tenants give {name} different weights. Keep one of them."
 
 
-def read_tenants(line: Line, keys: SchedulerKeys) -> dict[str, Tenant]:
+def read_tenants(line: LaunchLine, keys: SchedulerKeys) -> dict[str, Tenant]:
     weights = _weights(line.old_flags.get(WEIGHTS))
     sign = 1 if keys.priority_order == "higher_first" else -1
     # A tenant that has only a weight is otherwise like everyone else.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ascend_serving.config.line import Line
+from ascend_serving.config.launch_line import LaunchLine
 from ascend_serving.config.schema import OurKeys
 from ascend_serving.ops.device import Device
 
@@ -18,7 +18,7 @@ class Graph:
     warnings: list[str] = field(default_factory=list)
 
 
-def plan_graph(line: Line, config: OurKeys, seats: int, step_tokens: int) -> Graph:
+def plan_graph(line: LaunchLine, config: OurKeys, seats: int, step_tokens: int) -> Graph:
     sections = [config.ascend_turbo_graph_config, config.torchair_graph_config]
     enabled = [section for section in sections if section and section.enabled]
     if not enabled:
@@ -50,7 +50,7 @@ def plan_graph(line: Line, config: OurKeys, seats: int, step_tokens: int) -> Gra
     return Graph(True, name, tuple(sorted(sizes)), warnings)
 
 
-def _platform_sizes(line: Line, seats: int, step_tokens: int) -> set[int]:
+def _platform_sizes(line: LaunchLine, seats: int, step_tokens: int) -> set[int]:
     """What vLLM captures by default, in tokens. `check` has no platform at hand to ask."""
     headroom = 1 if line.device is Device.NPU else 2
     most = min(seats * line.decode_tokens * headroom, _MAX_DEFAULT_SIZE, step_tokens)
@@ -59,7 +59,7 @@ def _platform_sizes(line: Line, seats: int, step_tokens: int) -> set[int]:
     return {size for size in grid if size <= most}
 
 
-def _why_eager(line: Line) -> str | None:
+def _why_eager(line: LaunchLine) -> str | None:
     if line.device is Device.CPU:
         return "the CPU has no graphs"
     if line.enforce_eager:

@@ -14,13 +14,13 @@ from ascend_serving.config.classes import (
 )
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.graph import Graph, plan_graph
-from ascend_serving.config.line import Line
+from ascend_serving.config.launch_line import LaunchLine
 from ascend_serving.config.notices import notices
 from ascend_serving.config.retired import without_retired
 from ascend_serving.config.rules import broken_rules, round_up
+from ascend_serving.config.scheduler_choice import SchedulerChoice, choose_scheduler
 from ascend_serving.config.schema import OverloadKeys, SchedulerKeys, read_our_keys
 from ascend_serving.config.swap import plan_swap
-from ascend_serving.config.toggle import Toggle, read_toggle
 from ascend_serving.scheduler.settings import OrderName, QueueLimits, Settings
 
 CHUNK_SIZE = 2048
@@ -45,21 +45,21 @@ class Launch:
     warnings: list[str]
 
 
-def resolve(line: Line) -> Launch:
+def resolve(line: LaunchLine) -> Launch:
     config = read_our_keys(without_retired(line.additional_config))
-    toggle = read_toggle(line, config)
-    documented = toggle.chunking and toggle.keys.constraints == "modelarts"
-    problems = list(toggle.problems)
-    if toggle.ours:
-        problems += broken_rules(line, toggle)
-        problems += class_problems(line, toggle.keys)
-        problems += cache_problems(line, toggle.keys, documented)
-    if line.scheduling_policy == "wfq" and not toggle.ours:
+    choice = choose_scheduler(line, config)
+    documented = choice.chunking and choice.keys.constraints == "modelarts"
+    problems = list(choice.problems)
+    if choice.ours:
+        problems += broken_rules(line, choice)
+        problems += class_problems(line, choice.keys)
+        problems += cache_problems(line, choice.keys, documented)
+    if line.scheduling_policy == "wfq" and not choice.ours:
         problems.append("--scheduling-policy wfq needs our scheduler. Enable it, or use fcfs.")
     if problems:
         raise LaunchError(*problems)
 
-    warnings = list(notices(line, config, toggle))
+    warnings = list(notices(line, config, choice))
     prefix_caching = line.prefix_caching
     if documented and prefix_caching is None:
         prefix_caching = False
@@ -70,17 +70,17 @@ def resolve(line: Line) -> Launch:
             '"constraints": "engine" in ascend_scheduler_config to keep it on.'
         )
 
-    budget = line.budget or _derive_budget(line, toggle, documented)
-    policy = _policy(line, toggle, budget) if toggle.ours else None
+    budget = line.budget or _derive_budget(line, choice, documented)
+    policy = _policy(line, choice, budget) if choice.ours else None
     step_tokens = policy.step_tokens if policy else budget
     seats = line.seats or min(line.default_seats, step_tokens)
     caches = line.caches_prefixes(prefix_caching)
     buffer_tokens = _buffer_tokens(line, step_tokens, seats, caches) if policy else budget
     if policy:
-        warnings += _policy_notices(toggle.keys, policy, seats, prefix_caching)
+        warnings += _policy_notices(choice.keys, policy, seats, prefix_caching)
     graph = plan_graph(line, config, seats, step_tokens)
-    swap = plan_swap(line, toggle.keys if policy else SchedulerKeys(), caches)
-    cache = plan_cache(line, toggle.keys, policy.tenants) if policy and caches else None
+    swap = plan_swap(line, choice.keys if policy else SchedulerKeys(), caches)
+    cache = plan_cache(line, choice.keys, policy.tenants) if policy and caches else None
     warnings += swap.warnings + graph.warnings
     return Launch(
         policy,
@@ -95,7 +95,7 @@ def resolve(line: Line) -> Launch:
     )
 
 
-def _buffer_tokens(line: Line, step_tokens: int, seats: int, caches: bool) -> int:
+def _buffer_tokens(line: LaunchLine, step_tokens: int, seats: int, caches: bool) -> int:
     """Buffers come out of the KV cache's memory, so they hold a step and not the whole budget."""
     tokens = max(step_tokens, seats * line.decode_tokens)
     whole_blocks = line.model.hybrid and (caches or line.kv_connector)
@@ -108,22 +108,22 @@ def _chunk_size(keys: SchedulerKeys) -> int:
     return keys.chunk_size or (CHUNK_SIZE_WITH_SLO if has_slo(keys) else CHUNK_SIZE)
 
 
-def _derive_budget(line: Line, toggle: Toggle, documented: bool) -> int:
-    if not toggle.ours:
+def _derive_budget(line: LaunchLine, choice: SchedulerChoice, documented: bool) -> int:
+    if not choice.ours:
         return line.default_budget
-    if not toggle.chunking:
+    if not choice.chunking:
         return max(line.model.max_length, line.default_budget, line.seats or 0)
     if documented:
-        return round_up(max(line.model.max_length, toggle.keys.chunk_size or 0, line.seats or 0))
-    return max(_chunk_size(toggle.keys), line.seats or 0)
+        return round_up(max(line.model.max_length, choice.keys.chunk_size or 0, line.seats or 0))
+    return max(_chunk_size(choice.keys), line.seats or 0)
 
 
-def _policy(line: Line, toggle: Toggle, budget: int) -> Settings:
-    keys, slo = toggle.keys, toggle.keys.slo
+def _policy(line: LaunchLine, choice: SchedulerChoice, budget: int) -> Settings:
+    keys, slo = choice.keys, choice.keys.slo
     ratio = keys.admission.new_token_ratio
     return Settings(
-        step_tokens=min(_chunk_size(keys), budget) if toggle.chunking else budget,
-        chunking=toggle.chunking,
+        step_tokens=min(_chunk_size(keys), budget) if choice.chunking else budget,
+        chunking=choice.chunking,
         target=target_of(slo),
         max_gap=max_gap_of(slo),
         order=keys.order or (OrderName.DEADLINE if has_slo(keys) else OrderName.ARRIVAL),

@@ -6,8 +6,9 @@ from typing import Any
 
 from ascend_serving.config.classes import WEIGHTS, has_slo, policy_name
 from ascend_serving.config.errors import nearest
-from ascend_serving.config.line import Line
+from ascend_serving.config.launch_line import LaunchLine
 from ascend_serving.config.retired import OVERLAPS, TOP_LEVEL, retired_notices
+from ascend_serving.config.scheduler_choice import SchedulerChoice
 from ascend_serving.config.schema import (
     NEAR_MISS,
     SCHEDULER,
@@ -18,7 +19,6 @@ from ascend_serving.config.schema import (
     Section,
     is_ours,
 )
-from ascend_serving.config.toggle import Toggle
 from ascend_serving.ops.device import Device
 from ascend_serving.scheduler.cache.eviction import Eviction
 from ascend_serving.scheduler.settings import OrderName, PolicyName
@@ -39,27 +39,27 @@ def stray_keys(config: Mapping[str, Any]) -> Iterator[str]:
             yield f"{key} is not our key, and is passed on as it is. Did you mean {match}?"
 
 
-def notices(line: Line, config: OurKeys, toggle: Toggle) -> Iterator[str]:
+def notices(line: LaunchLine, config: OurKeys, choice: SchedulerChoice) -> Iterator[str]:
     if "--num-scheduler-steps" in line.old_flags:
         yield f"--num-scheduler-steps has no effect: {OVERLAPS}."
-    if WEIGHTS in line.old_flags and not (toggle.ours and _weighs(line, toggle.keys)):
+    if WEIGHTS in line.old_flags and not (choice.ours and _weighs(line, choice.keys)):
         yield f"{WEIGHTS} has no effect without --scheduling-policy wfq."
     if line.device is Device.NPU and line.kv_cache_dtype.startswith("fp8"):
         yield "An fp8 KV cache crashes on the Ascend 910B. Use a C8 checkpoint there instead."
     yield from stray_keys(line.additional_config)
     yield from _graph_keys(config)
-    if toggle.ours:
-        yield from _scheduler_keys(toggle)
-        yield from _class_keys(line, toggle.keys)
-        yield from _tenant_names(line, toggle.keys)
-        yield from _scheduler_flags(line, toggle)
+    if choice.ours:
+        yield from _scheduler_keys(choice)
+        yield from _class_keys(line, choice.keys)
+        yield from _tenant_names(line, choice.keys)
+        yield from _scheduler_flags(line, choice)
         return
-    if config.ascend_scheduler_config and toggle.keys.enabled is None:
+    if config.ascend_scheduler_config and choice.keys.enabled is None:
         yield (
             f"{SCHEDULER} alone no longer selects a scheduler, so vLLM's runs. For ours, write "
             f'"{SCHEDULER}": {{"enabled": true}}.'
         )
-    unused = [f"{SCHEDULER}.{key}" for key in sorted(toggle.keys.model_fields_set - {"enabled"})]
+    unused = [f"{SCHEDULER}.{key}" for key in sorted(choice.keys.model_fields_set - {"enabled"})]
     if (turbo := config.ascend_turbo_graph_config) and turbo.chunked_prefill_enabled is not None:
         unused.append(f"{TURBO}.chunked_prefill_enabled")
     for key in unused:
@@ -77,15 +77,15 @@ def _graph_keys(config: OurKeys) -> Iterator[str]:
             yield f'{name}.graph_batch_sizes has no effect without "enabled": true beside it.'
 
 
-def _scheduler_keys(toggle: Toggle) -> Iterator[str]:
-    keys: SchedulerKeys = toggle.keys
+def _scheduler_keys(choice: SchedulerChoice) -> Iterator[str]:
+    keys: SchedulerKeys = choice.keys
     for number, pin in enumerate(keys.cache.pinned):
         if pin.text and os.path.isfile(pin.text):  # noqa: PTH113 (Path raises on a long text)
             yield (
                 f"cache.pinned.{number} pins the words {pin.text!r}, not the file of that name. "
                 f'For the file, write {{"file": "{pin.text}"}}.'
             )
-    if not toggle.chunking:
+    if not choice.chunking:
         fix = 'with chunking off. Set "chunked_prefill_enabled": true.'
         if keys.chunk_size:
             yield f"{SCHEDULER}.chunk_size has no effect {fix}"
@@ -96,11 +96,11 @@ def _scheduler_keys(toggle: Toggle) -> Iterator[str]:
         yield f'{SCHEDULER}.overload.late_share has no effect without "order": "deadline".'
 
 
-def _weighs(line: Line, keys: SchedulerKeys) -> bool:
+def _weighs(line: LaunchLine, keys: SchedulerKeys) -> bool:
     return policy_name(line, keys) is PolicyName.WFQ or keys.cache.eviction is Eviction.WEIGHTED
 
 
-def _class_keys(line: Line, keys: SchedulerKeys) -> Iterator[str]:
+def _class_keys(line: LaunchLine, keys: SchedulerKeys) -> Iterator[str]:
     def of_tenants(key: str) -> bool:
         return any(_changed(tenant, key) for tenant in keys.tenants.values())
 
@@ -120,15 +120,15 @@ def _class_keys(line: Line, keys: SchedulerKeys) -> Iterator[str]:
             yield f"{key} has no effect without {needed}."
 
 
-def _tenant_names(line: Line, keys: SchedulerKeys) -> Iterator[str]:
+def _tenant_names(line: LaunchLine, keys: SchedulerKeys) -> Iterator[str]:
     listed = {name.casefold(): name for name in keys.tenants}
     for name in (*line.key_tenants, *(pin.tenant for pin in keys.cache.pinned if pin.tenant)):
         if name not in keys.tenants and (match := listed.get(name.casefold())):
             yield f"The tenant {name} does not get the settings of {match}: letter case counts."
 
 
-def _scheduler_flags(line: Line, toggle: Toggle) -> Iterator[str]:
-    if line.chunked_prefill_flag is not None and line.chunked_prefill_flag != toggle.chunking:
+def _scheduler_flags(line: LaunchLine, choice: SchedulerChoice) -> Iterator[str]:
+    if line.chunked_prefill_flag is not None and line.chunked_prefill_flag != choice.chunking:
         flag = (
             "--enable-chunked-prefill"
             if line.chunked_prefill_flag
@@ -136,11 +136,11 @@ def _scheduler_flags(line: Line, toggle: Toggle) -> Iterator[str]:
         )
         yield (
             f"{flag} has no effect on our scheduler, whose chunking stays "
-            f"{'on' if toggle.chunking else 'off'}. Use chunked_prefill_enabled in {SCHEDULER}."
+            f"{'on' if choice.chunking else 'off'}. Use chunked_prefill_enabled in {SCHEDULER}."
         )
     for flag in line.scheduler_flags:
         yield f"{flag} has no effect on our scheduler. Use chunk_size and order."
-    documented = toggle.chunking and toggle.keys.constraints == "modelarts"
+    documented = choice.chunking and choice.keys.constraints == "modelarts"
     if documented and not line.model.family.lower().startswith("qwen"):
         yield (
             f"Chunked prefill is documented for the Qwen family, and {line.model.name} is of the "

@@ -2,32 +2,32 @@
 
 from collections.abc import Callable
 
-from ascend_serving.config.line import Line
-from ascend_serving.config.toggle import Toggle
+from ascend_serving.config.launch_line import LaunchLine
+from ascend_serving.config.scheduler_choice import SchedulerChoice
 
 BUDGET_UNIT = 256
 _BUDGET = "--max-num-batched-tokens"
 _LIFT = 'or set "constraints": "engine" if your stack supports it.'
 
-Rule = Callable[[Line], str | None]
+Rule = Callable[[LaunchLine], str | None]
 
 
 def round_up(tokens: int) -> int:
     return -(-tokens // BUDGET_UNIT) * BUDGET_UNIT
 
 
-def broken_rules(line: Line, toggle: Toggle) -> list[str]:
+def broken_rules(line: LaunchLine, choice: SchedulerChoice) -> list[str]:
     rules: list[Rule] = [budget_seats_every_request]
-    if not toggle.chunking:
+    if not choice.chunking:
         rules.append(budget_holds_a_whole_prompt)
     else:
         rules.append(model_can_chunk)
-        if toggle.keys.constraints == "modelarts":
+        if choice.keys.constraints == "modelarts":
             rules += _DOCUMENTED
     return [problem for rule in rules if (problem := rule(line))]
 
 
-def budget_seats_every_request(line: Line) -> str | None:
+def budget_seats_every_request(line: LaunchLine) -> str | None:
     if line.budget is None or line.seats is None or line.budget >= line.seats:
         return None
     return (
@@ -36,7 +36,7 @@ def budget_seats_every_request(line: Line) -> str | None:
     )
 
 
-def budget_holds_a_whole_prompt(line: Line) -> str | None:
+def budget_holds_a_whole_prompt(line: LaunchLine) -> str | None:
     length = line.model.max_length
     if line.budget is None or line.budget >= length:
         return None
@@ -47,7 +47,7 @@ def budget_holds_a_whole_prompt(line: Line) -> str | None:
     )
 
 
-def model_can_chunk(line: Line) -> str | None:
+def model_can_chunk(line: LaunchLine) -> str | None:
     if line.model.whole_images:
         return (
             f"vLLM cannot split the images in the prompts of {line.model.name}. "
@@ -61,14 +61,14 @@ def model_can_chunk(line: Line) -> str | None:
     )
 
 
-def budget_is_large_enough(line: Line) -> str | None:
+def budget_is_large_enough(line: LaunchLine) -> str | None:
     if line.budget is None or line.budget >= BUDGET_UNIT:
         return None
     least = round_up(line.model.max_length)
     return f"{_BUDGET} {line.budget} is under {BUDGET_UNIT}. Use {least}, {_LIFT}"
 
 
-def budget_is_a_multiple(line: Line) -> str | None:
+def budget_is_a_multiple(line: LaunchLine) -> str | None:
     if line.budget is None or line.budget < BUDGET_UNIT or line.budget % BUDGET_UNIT == 0:
         return None
     least, above = round_up(line.model.max_length), round_up(line.budget)
@@ -79,7 +79,7 @@ def budget_is_a_multiple(line: Line) -> str | None:
     )
 
 
-def budget_covers_the_context(line: Line) -> str | None:
+def budget_covers_the_context(line: LaunchLine) -> str | None:
     length = line.model.max_length
     if line.budget is None or line.budget >= length:
         return None
@@ -89,7 +89,7 @@ def budget_covers_the_context(line: Line) -> str | None:
     )
 
 
-def no_prefix_caching(line: Line) -> str | None:
+def no_prefix_caching(line: LaunchLine) -> str | None:
     if not line.prefix_caching:
         return None
     return (
@@ -98,7 +98,7 @@ def no_prefix_caching(line: Line) -> str | None:
     )
 
 
-def no_kv_quantisation_flag(line: Line) -> str | None:
+def no_kv_quantisation_flag(line: LaunchLine) -> str | None:
     if line.kv_cache_dtype in ("auto", "float16", "bfloat16", "float32"):
         return None
     return (
@@ -107,7 +107,7 @@ def no_kv_quantisation_flag(line: Line) -> str | None:
     )
 
 
-def no_kv_quantisation_in_checkpoint(line: Line) -> str | None:
+def no_kv_quantisation_in_checkpoint(line: LaunchLine) -> str | None:
     if line.model.kv_quantised_by is None:
         return None
     return (

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.line import Line
+from ascend_serving.config.launch_line import LaunchLine
 from ascend_serving.config.schema import SchedulerKeys
 from ascend_serving.ops.device import Device
 
@@ -20,7 +20,7 @@ class Swap:
     warnings: list[str] = field(default_factory=list)
 
 
-def plan_swap(line: Line, keys: SchedulerKeys, prefix_caching: bool) -> Swap:
+def plan_swap(line: LaunchLine, keys: SchedulerKeys, prefix_caching: bool) -> Swap:
     mode = str(line.old_flags.get(MODE, keys.preemption_mode)).strip().lower()
     space = line.old_flags.get(SPACE)
     size = _SIZE.fullmatch(str(_DEFAULT_GIB if space is None else space))
@@ -51,7 +51,7 @@ def plan_swap(line: Line, keys: SchedulerKeys, prefix_caching: bool) -> Swap:
     return Swap(per_card * line.tensor_parallel * line.pipeline_parallel)
 
 
-def _npu_causes(line: Line) -> dict[str, bool]:
+def _npu_causes(line: LaunchLine) -> dict[str, bool]:
     """vllm-ascend takes a server with our connector for both a prefill and a decode node."""
     return {
         "under pipeline parallelism vllm-ascend would not pass sampled tokens between stages": (

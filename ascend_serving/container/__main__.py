@@ -4,7 +4,7 @@ import os
 import sys
 
 from ascend_serving.config.environment import seconds_from
-from ascend_serving.container.line import serve_line
+from ascend_serving.container.command import serve_line
 from ascend_serving.container.supervisor import supervise
 from ascend_serving.errors import UserError
 

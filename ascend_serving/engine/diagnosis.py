@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from ascend_serving.engine.coverage import (
+from ascend_serving.engine.plugin import NAME, is_allowed
+from ascend_serving.engine.worker.op_choice import Verdict, choose, judge
+from ascend_serving.engine.worker.vendor_ops import (
     FUSED_BY_INDUCTOR,
     SWITCH,
     OpsMode,
     left_by_environment,
     ops_mode,
 )
-from ascend_serving.engine.op_choice import Verdict, choose, judge
-from ascend_serving.engine.plugin import NAME, is_allowed
 from ascend_serving.errors import UserError
 from ascend_serving.ops.device import (
     PACKAGES,

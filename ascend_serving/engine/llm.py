@@ -4,7 +4,8 @@ from typing import Any
 
 import vllm
 
-from ascend_serving.engine import hooks, plugin
+from ascend_serving.engine import plugin
+from ascend_serving.engine.launch import hooks
 
 
 class LLM(vllm.LLM):

@@ -13,7 +13,7 @@ def register() -> None:
     global _registered
     if not _registered:
         _registered = True
-        from ascend_serving.engine import hooks
+        from ascend_serving.engine.launch import hooks
 
         hooks.install()
 

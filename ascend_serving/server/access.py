@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 
 from ascend_serving.config.api_keys import digest, read_tenant_keys
 from ascend_serving.config.schema import MAX_NAME
-from ascend_serving.engine.caller import Caller
+from ascend_serving.engine.inputs.caller import Caller
 from ascend_serving.server.audience import Audience
 from ascend_serving.server.failures import Failure
 

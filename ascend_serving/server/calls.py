@@ -20,9 +20,10 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.engine.parallel_sampling import ParentRequest
 
-from ascend_serving.engine import caller, seams
-from ascend_serving.engine.carrier import launch_of
-from ascend_serving.engine.translate import call_header, claimed_keys, refusal_in
+from ascend_serving.engine.compat import seams
+from ascend_serving.engine.inputs import caller
+from ascend_serving.engine.launch.resolved import launch_of
+from ascend_serving.engine.scheduling.translate import call_header, claimed_keys, refusal_in
 from ascend_serving.scheduler.job import EVERYONE_ELSE
 from ascend_serving.server.failures import Failure, refused, rejected_by_grammar
 

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from ascend_serving.config.environment import seconds_from
-from ascend_serving.engine import seams
+from ascend_serving.engine.compat import seams
 
 HANG_SECONDS = "ASCEND_SERVING_HANG_SECONDS"
 _DEFAULT_HANG_SECONDS = 60.0

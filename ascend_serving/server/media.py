@@ -13,7 +13,8 @@ from vllm.entrypoints.chat_utils import AsyncMultiModalItemTracker, MultiModalIt
 from vllm.entrypoints.pooling.base import serving as pooling
 from vllm.entrypoints.serve.disagg.serving import ServingTokens
 
-from ascend_serving.engine import caller, seams
+from ascend_serving.engine.compat import seams
+from ascend_serving.engine.inputs import caller
 
 
 def install() -> None:

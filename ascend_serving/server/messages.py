@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
 
-from ascend_serving.engine import seams
+from ascend_serving.engine.compat import seams
 from ascend_serving.server import calls
 from ascend_serving.server.failures import Failure
 

@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
-from ascend_serving.engine import seams
+from ascend_serving.engine.compat import seams
 from ascend_serving.scheduler.admission.overload import Refusal
 from ascend_serving.scheduler.admission.reason import Reason
 

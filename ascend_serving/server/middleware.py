@@ -15,9 +15,10 @@ from vllm import envs
 from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
 
 from ascend_serving.config.api_keys import has_tenant_keys
-from ascend_serving.engine import caller, seams
-from ascend_serving.engine.carrier import launch_of, summary_of
-from ascend_serving.engine.status import read_status
+from ascend_serving.engine.compat import seams
+from ascend_serving.engine.inputs import caller
+from ascend_serving.engine.launch.resolved import launch_of, summary_of
+from ascend_serving.engine.scheduling.status import read_status
 from ascend_serving.server import calls, media, messages, responses, routes, token_route
 from ascend_serving.server.access import Access, with_body
 from ascend_serving.server.audience import Audience, audience_of, route_path

@@ -11,7 +11,8 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesResponse
 from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.logger import init_logger
 
-from ascend_serving.engine import caller, seams
+from ascend_serving.engine.compat import seams
+from ascend_serving.engine.inputs import caller
 from ascend_serving.server import calls
 from ascend_serving.server.failures import Failure
 

@@ -7,9 +7,9 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, HTTPException, Query, Request
 
-from ascend_serving.engine import caller
-from ascend_serving.engine.carrier import launch_of, summary_of
-from ascend_serving.engine.status import read_status, read_steps
+from ascend_serving.engine.inputs import caller
+from ascend_serving.engine.launch.resolved import launch_of, summary_of
+from ascend_serving.engine.scheduling.status import read_status, read_steps
 
 STATUS_VERSION = 1
 _ANSWER_WITHIN = 30.0

@@ -7,7 +7,7 @@ from vllm.entrypoints.serve.disagg.serving import ServingTokens
 from vllm.outputs import CompletionOutput
 from vllm.sampling_params import RequestOutputKind
 
-from ascend_serving.engine import seams
+from ascend_serving.engine.compat import seams
 
 
 def install() -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..job import Job
-from .base import Order, Outlook
+from .base import Order, StepForecast
 from .ranked import RankedQueue
 
 # Size is traded against waiting at this rate, so a job can be overtaken only for a bounded time.
@@ -26,7 +26,7 @@ class ByArrival(Order):
     def discard(self, job: Job) -> None:
         self._queue.discard(job)
 
-    def candidates(self, outlook: Outlook) -> Iterator[Job]:
+    def candidates(self, forecast: StepForecast) -> Iterator[Job]:
         return iter(self._queue)
 
     def __len__(self) -> int:

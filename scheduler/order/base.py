@@ -9,7 +9,7 @@ from .ranked import RankedQueue
 
 
 @dataclass(frozen=True, slots=True)
-class Outlook:
+class StepForecast:
     """What an order may assume of the coming steps."""
 
     start: float
@@ -48,7 +48,7 @@ class Order(ABC):
     def discard(self, job: Job) -> None: ...
 
     @abstractmethod
-    def candidates(self, outlook: Outlook) -> Iterator[Job]:
+    def candidates(self, forecast: StepForecast) -> Iterator[Job]:
         """Read only as far as a step needs. A job may come up twice."""
 
     @abstractmethod

@@ -7,7 +7,7 @@ from itertools import chain, islice
 
 from ..job import Job
 from .arrival import SECONDS_PER_TOKEN, ByArrival
-from .base import Outlook
+from .base import StepForecast
 from .ranked import RankedQueue
 
 # Only this many of the earliest deadlines are weighed, which bounds the work of a step.
@@ -55,29 +55,29 @@ class MostDeadlines(ByArrival):
             if job in self._late:
                 self._owed = max(self._owed, -seconds)
 
-    def candidates(self, outlook: Outlook) -> Iterator[Job]:
-        self._late_share, self._job_overhead = outlook.late_share, outlook.job_overhead
-        resumed, durations = self._weigh(outlook)
+    def candidates(self, forecast: StepForecast) -> Iterator[Job]:
+        self._late_share, self._job_overhead = forecast.late_share, forecast.job_overhead
+        resumed, durations = self._weigh(forecast)
         # A prompt's last chunk waits for the end of its step.
-        start = outlook.start + outlook.step_time / 2
+        start = forecast.start + forecast.step_time / 2
         kept, deferred = self._keep_most(durations, start)
         # An urgent class is served at once as a rule, so overtaking would only lengthen its tail.
-        on_time = kept if outlook.urgent else self._short_first(kept, durations, start)
+        on_time = kept if forecast.urgent else self._short_first(kept, durations, start)
         beyond = islice(self._queue, len(durations) + len(resumed), None)
         if self._late_share >= 1:
             return chain(resumed, self._late, on_time, deferred, beyond)
-        owed = islice(self._late, int(self._owed > outlook.step_time))
+        owed = islice(self._late, int(self._owed > forecast.step_time))
         return chain(resumed, owed, on_time, deferred, beyond, self._late)
 
-    def _weigh(self, outlook: Outlook) -> tuple[list[Job], dict[Job, float]]:
+    def _weigh(self, forecast: StepForecast) -> tuple[list[Job], dict[Job, float]]:
         """The preempted jobs, and how long each other would take. Hopeless ones become late."""
         resumed, durations = [], {}
-        share = outlook.prefill_share * (1 - self._late_share if self._late else 1)
+        share = forecast.prefill_share * (1 - self._late_share if self._late else 1)
         for job in list(islice(self._queue, _WINDOW)):
-            alone = outlook.prefill_time(job.position, job.remaining)
+            alone = forecast.prefill_time(job.position, job.remaining)
             if job.generated:
                 resumed.append(job)
-            elif outlook.start + alone <= self.rank(job) or self._falls_back(job):
+            elif forecast.start + alone <= self.rank(job) or self._falls_back(job):
                 durations[job] = alone / share if share else _MAX_PATIENCE
             else:
                 self._queue.discard(job)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from ..job import Job
-from .base import Order, Outlook, Queued
+from .base import Order, Queued, StepForecast
 from .ranked import RankedQueue
 
 # A job that has gone unserved for this long earns a part of the prefill time of those above it.
@@ -44,21 +44,21 @@ class ByPriority(Order):
                 del self._classes[job.urgency]
                 self._urgencies.discard(job.urgency)
 
-    def candidates(self, outlook: Outlook) -> Iterator[Job]:
-        self._promote(outlook)
+    def candidates(self, forecast: StepForecast) -> Iterator[Job]:
+        self._promote(forecast)
         for place, urgency in enumerate(self._urgencies, 1):
             urgent = place < len(self._classes)
-            yield from self._classes[urgency].candidates(replace(outlook, urgent=urgent))
+            yield from self._classes[urgency].candidates(replace(forecast, urgent=urgent))
 
-    def _promote(self, outlook: Outlook) -> None:
+    def _promote(self, forecast: StepForecast) -> None:
         if len(self._classes) < 2:
             self._aged = None
             return
         top = self._urgencies.first
         oldest = next(job for job in self._by_age if job.urgency < top)
-        if oldest is not self._aged or outlook.start - oldest.arrival < AGED_AFTER:
+        if oldest is not self._aged or forecast.start - oldest.arrival < AGED_AFTER:
             self._aged, self._earned = oldest, 0.0
-        elif self._earned > outlook.prefill_time(oldest.position, oldest.remaining):
+        elif self._earned > forecast.prefill_time(oldest.position, oldest.remaining):
             self.discard(oldest)
             oldest.urgency, oldest.promoted = top, True
             self.put(oldest)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from ..job import Job
-from .base import Order, Outlook
+from .base import Order, StepForecast
 
 
 class Quotas:
@@ -26,13 +26,13 @@ class Quotas:
         self._held[job.tenant].put(job)
         self._may_have_room[job.tenant] = None
 
-    def release(self, outlook: Outlook) -> list[Job]:
+    def release(self, forecast: StepForecast) -> list[Job]:
         """The jobs that now fit their tenant's quota. Each keeps its place until it ends."""
         released = []
         for tenant in self._may_have_room:
             while tenant in self._held and self._taken[tenant] < self._limit(tenant):
-                job = next(self._held[tenant].candidates(outlook))
-                self._held[tenant].served(job, outlook.prefill_time(job.position, job.remaining))
+                job = next(self._held[tenant].candidates(forecast))
+                self._held[tenant].served(job, forecast.prefill_time(job.position, job.remaining))
                 self._drop(job)
                 self._passed.add(job)
                 self._taken[tenant] += 1

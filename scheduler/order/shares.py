@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable, Iterator, Mapping
 
 from ..job import Job
-from .base import Order, Outlook, Queued
+from .base import Order, Queued, StepForecast
 from .ranked import RankedQueue
 
 _IDLE_TENANTS_KEPT = 4096
@@ -41,7 +41,7 @@ class FairShares(Order):
             del self._orders[job.tenant]
             self._backlogged.discard(job.tenant)
 
-    def candidates(self, outlook: Outlook) -> Iterator[Job]:
+    def candidates(self, forecast: StepForecast) -> Iterator[Job]:
         """Merge the tenants' orders, charging each job in advance for the length of this step."""
         if self._orders:
             self._round = self._used[self._backlogged.first]
@@ -56,11 +56,11 @@ class FairShares(Order):
         while heads:
             used, place, tenant, jobs = heapq.heappop(heads)
             if jobs is None:
-                jobs = self._orders[tenant].candidates(outlook)
+                jobs = self._orders[tenant].candidates(forecast)
                 read_next(place + 1)
             if job := next(jobs, None):
                 yield job
-                seconds = outlook.prefill_time(job.position, job.remaining)
+                seconds = forecast.prefill_time(job.position, job.remaining)
                 used += (seconds or job.remaining * _SECONDS_PER_TOKEN) / self._weight(tenant)
                 heapq.heappush(heads, (used, place, tenant, jobs))
 

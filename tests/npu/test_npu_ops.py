@@ -6,13 +6,13 @@ from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
-from ascend_serving.engine.coverage import SWITCH, left_to_vendor
-from ascend_serving.engine.layers import cases_in, install_ops
-from ascend_serving.engine.op_placement import decide
+from ascend_serving.engine.worker.layers import cases_in, install_ops
+from ascend_serving.engine.worker.op_placement import decide
+from ascend_serving.engine.worker.vendor_ops import SWITCH, left_to_vendor
 from ascend_serving.ops.device import Device
 from ascend_serving.ops.registry import OPS
-from tests.launch_lines import ON, T
-from tests.op_cases import assert_agrees, assert_compiles, each_case, each_op
+from tests.support.launch_lines import ON, T
+from tests.support.op_cases import assert_agrees, assert_compiles, each_case, each_op
 
 
 @each_case

@@ -9,13 +9,13 @@ from ascend_serving.bench.run import Outcome
 from ascend_serving.bench.trace import synthetic
 from ascend_serving.cli.flags import parse_line
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.toggle import OUR_SCHEDULER
-from ascend_serving.engine.carrier import launch_of
+from ascend_serving.config.scheduler_choice import OUR_SCHEDULER
+from ascend_serving.engine.launch.resolved import launch_of
 from ascend_serving.engine.plugin import cpu_platform
-from tests.harness import MODES, ours, watch
-from tests.launch_lines import ACCEPTED, CHUNKING, ON, REFUSED, SPECULATING, G, S, T, line
-from tests.model_kinds import write_kind
-from tests.models import write_config
+from tests.support.harness import MODES, ours, watch
+from tests.support.launch_lines import ACCEPTED, CHUNKING, ON, REFUSED, SPECULATING, G, S, T, line
+from tests.support.model_kinds import write_kind
+from tests.support.models import write_config
 
 
 def configure(model, flags):

@@ -31,7 +31,7 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
-        from ascend_serving.engine import seams
+        from ascend_serving.engine.compat import seams
 
         seams.inspect_models_in_process()
         # That runner is written in Triton, and vLLM prefers it wherever Triton seems usable.

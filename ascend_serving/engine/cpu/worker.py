@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.distributed import get_pp_group
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from ascend_serving.engine import seams, worker_seams
+from ascend_serving.engine.compat import seams, worker_seams
 from ascend_serving.engine.cpu.runner import TorchCpuRunner
 from ascend_serving.engine.cpu.sampling import per_draft, verify_drafts
 from ascend_serving.engine.cpu.weights import pack_weights

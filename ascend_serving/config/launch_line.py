@@ -1,0 +1,67 @@
+"""The facts of a launch line that the rules need, free of vLLM's types."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ascend_serving.config.schema import Pin
+from ascend_serving.ops.device import Device
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    family: str
+    max_length: int
+    # Where the checkpoint itself asks for a quantised KV cache, if it does.
+    kv_quantised_by: str | None = None
+    # Its W8A8_MIX layers pick their quantisation by the node's role in KV transfer.
+    quantised_by_role: bool = False
+    can_chunk: bool = True
+    whole_images: bool = False  # an image or a video must be computed in one step
+    hybrid: bool = False  # it has Mamba or linear-attention layers beside attention
+    caches_prefixes: bool = True
+    mixture_of_experts: bool = False
+    # The tokens that every chat starts with if it starts with this pin. None without a tokenizer.
+    render: Callable[[Pin], list[int]] | None = None
+
+
+@dataclass(frozen=True)
+class LaunchLine:
+    """None stands for a flag that was not given."""
+
+    model: Model
+    device: Device
+    additional_config: Mapping[str, Any]
+    default_budget: int
+    default_seats: int
+    budget: int | None = None
+    seats: int | None = None
+    decode_tokens: int = 1
+    prefix_caching: bool | None = None
+    chunked_prefill_flag: bool | None = None
+    kv_cache_dtype: str = "auto"
+    scheduler_cls: str | None = None
+    scheduling_policy: str = "fcfs"
+    # Flags that take no effect under our scheduler, and old ones that take none at all.
+    scheduler_flags: tuple[str, ...] = ()
+    old_flags: Mapping[str, Any] = field(default_factory=dict)
+    key_tenants: tuple[str, ...] = ()  # those that have an API key
+    # An offline batch is queued whole on purpose, so it gets no default queue limits.
+    serves_http: bool = True
+
+    enforce_eager: bool = False
+    launch_blocking: bool = False
+    graph_mode_flag: str | None = None
+    graph_sizes_flag: bool = False
+    fine_graph_sizes: bool = False  # --performance-mode interactivity
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+    context_parallel: bool = False
+    data_parallel: bool = False
+    kv_connector: bool = False
+    is_310p: bool = False
+    flashcomm2: bool = False
+
+    def caches_prefixes(self, resolved: bool | None) -> bool:
+        return self.model.caches_prefixes if resolved is None else resolved

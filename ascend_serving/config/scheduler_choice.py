@@ -1,0 +1,73 @@
+"""Which scheduler a line selects and whether it chunks, over all the spellings."""
+
+from dataclasses import dataclass
+
+from ascend_serving.config.launch_line import LaunchLine
+from ascend_serving.config.schema import (
+    SCHEDULER,
+    TURBO,
+    OurKeys,
+    SchedulerKeys,
+    TurboKeys,
+)
+
+OUR_SCHEDULER = "ascend_serving.engine.scheduling.adapter.AscendScheduler"
+
+
+@dataclass(frozen=True)
+class SchedulerChoice:
+    keys: SchedulerKeys
+    ours: bool
+    chunking: bool
+    problems: list[str]
+
+
+def choose_scheduler(line: LaunchLine, config: OurKeys) -> SchedulerChoice:
+    turbo = config.ascend_turbo_graph_config or TurboKeys()
+    keys, problems = _merge(config.ascend_scheduler_config, turbo.ascend_scheduler_config)
+
+    spellings = {
+        f"{SCHEDULER}.chunked_prefill_enabled": keys.chunked_prefill_enabled,
+        f"{SCHEDULER}.enable_chunked_prefill": keys.enable_chunked_prefill,
+        f"{TURBO}.chunked_prefill_enabled": turbo.chunked_prefill_enabled,
+    }
+    given = {name: value for name, value in spellings.items() if value is not None}
+    if len(set(given.values())) > 1:
+        stated = " but ".join(f"{name} is {str(value).lower()}" for name, value in given.items())
+        problems.append(f"{stated}. They are one switch: keep one of them.")
+
+    rival = _rival_scheduler(line)
+    if rival and keys.enabled:
+        problems.append(
+            f"{SCHEDULER}.enabled and {rival} each select a scheduler. Remove one of them."
+        )
+    implied = turbo.enabled or line.scheduling_policy == "wfq"  # only our scheduler knows wfq
+    ours = bool(implied if keys.enabled is None else keys.enabled) and not rival
+    return SchedulerChoice(keys, ours, ours and any(given.values()), problems)
+
+
+def _merge(
+    top: SchedulerKeys | None, nested: SchedulerKeys | None
+) -> tuple[SchedulerKeys, list[str]]:
+    if top is None or nested is None:
+        return top or nested or SchedulerKeys(), []
+    problems = [
+        f"{SCHEDULER}.{name} and {TURBO}.{SCHEDULER}.{name} disagree. Keep one of them."
+        for name in sorted(top.model_fields_set & nested.model_fields_set)
+        if getattr(top, name) != getattr(nested, name)
+    ]
+    update = {name: getattr(nested, name) for name in nested.model_fields_set}
+    return top.model_copy(update=update), problems
+
+
+def _rival_scheduler(line: LaunchLine) -> str | None:
+    """What else on the line selects a scheduler, by the tests that vllm-ascend applies."""
+    config = line.additional_config
+    profiling = config.get("profiling_chunk_config")
+    rivals = {
+        "--scheduler-cls": line.scheduler_cls not in (None, OUR_SCHEDULER),
+        "recompute_scheduler_enable": config.get("recompute_scheduler_enable"),
+        "SLO_limits_for_dynamic_batch": config.get("SLO_limits_for_dynamic_batch", -1) != -1,
+        "profiling_chunk_config": isinstance(profiling, dict) and profiling.get("enabled"),
+    }
+    return next((name for name, selected in rivals.items() if selected), None)

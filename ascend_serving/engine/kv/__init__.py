@@ -1,0 +1,1 @@
+"""Our say in vLLM's KV cache: eviction, pinned prompts and its size."""

@@ -1,0 +1,113 @@
+"""Our say in what vLLM's prefix cache keeps."""
+
+import json
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from vllm.v1.request import Request
+
+from ascend_serving.config.cache import CachePlan
+from ascend_serving.engine.kv.free_queue import FreeQueue
+from ascend_serving.scheduler.cache.eviction import Eviction, Lane
+from ascend_serving.scheduler.cache.reuse import SHARED, Lineage, ReuseModel
+from ascend_serving.scheduler.job import Job
+from ascend_serving.scheduler.settings import Settings
+
+# The grain at which prompts are compared: to learn of reuse, and to wait for a shared prefix.
+MARK_TOKENS = 128
+
+
+class KvCache:
+    """With prefix caching off, or with a free list that is not ours."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._manager = scheduler.kv_cache_manager
+        self._pool = self._manager.block_pool
+
+    def arrived(self, request: Request, tenant: str, session: bool) -> None: ...
+
+    def will_run(self, jobs: Iterable[Job]) -> None: ...
+
+    def wants(self, request_id: str, blocks: list[Any]) -> None: ...
+
+    def releasing(self, request: Request, finished: bool) -> None: ...
+
+    def was_reset(self) -> None: ...
+
+    def figures(self) -> dict[str, Any]:
+        return {}
+
+
+class ManagedCache(KvCache):
+    def __init__(self, scheduler: Any, plan: CachePlan, settings: Settings) -> None:
+        super().__init__(scheduler)
+        self._settings = settings
+        self._isolates = plan.settings.eviction is Eviction.PARTITION
+        self._model = ReuseModel()
+        self._queue = self._pool.free_block_queue = FreeQueue(
+            self._pool, plan.settings, self._model
+        )
+        self._stride = max(1, MARK_TOKENS // self._pool.hash_block_size)
+        self._live: dict[str, tuple[Lineage, Lane]] = {}
+
+    def arrived(self, request: Request, tenant: str, session: bool) -> None:
+        if self._isolates:
+            # A client's own salt can only narrow what it shares within its tenant.
+            request.cache_salt = json.dumps([tenant, request.cache_salt])
+            request.block_hashes = []
+            request.update_block_hashes()
+        marks = request.block_hashes[self._stride - 1 :: self._stride]
+        lineage = self._model.arrived(marks, session, time.monotonic())
+        lane = Lane(self._settings.label(tenant), lineage.own.kind, retained=session)
+        self._live[request.request_id] = lineage, lane
+
+    def will_run(self, jobs: Iterable[Job]) -> None:
+        if self._isolates:
+            in_use, size = self._queue.order.in_use, self._scheduler.block_size
+            in_use.clear()
+            for job in set(jobs):
+                in_use[self._settings.label(job.tenant)] += -(
+                    -max(job.prefill, job.computed) // size
+                )
+
+    def wants(self, request_id: str, blocks: list[Any]) -> None:
+        self._queue.order.want(request_id, [block.block_id for block in blocks], time.monotonic())
+
+    def releasing(self, request: Request, finished: bool) -> None:
+        """Call this before vLLM frees the request's blocks."""
+        if request.request_id not in self._live:
+            return
+        now = time.monotonic()
+        lineage, lane = self._live[request.request_id]
+        shared_tokens = lineage.shared_marks * self._stride * self._pool.hash_block_size
+        groups = self._scheduler.kv_cache_config.kv_cache_groups
+        held = self._manager.get_blocks(request.request_id).blocks
+        for group, blocks in zip(groups, held, strict=False):
+            shared = shared_tokens // group.kv_cache_spec.block_size
+            self._queue.label(blocks[:shared], lane._replace(kind=SHARED), now)
+            self._queue.label(blocks[shared:], lane, now)
+        if finished:
+            del self._live[request.request_id]
+            self._model.released(lineage, now)
+            self.wants(request.request_id, [])
+
+    def was_reset(self) -> None:
+        self._queue.order.forget()
+
+    def figures(self) -> dict[str, Any]:
+        order, size = self._queue.order, self._scheduler.block_size
+        return {
+            "retained_tokens": order.retained(time.monotonic()) * size,
+            "evicted_tokens": {name: blocks * size for name, blocks in order.evicted.items()},
+        }
+
+
+def make_cache(scheduler: Any, plan: CachePlan | None, settings: Settings) -> KvCache:
+    transfer = scheduler.vllm_config.kv_transfer_config
+    # Lazy offloading walks the links of vLLM's own free list.
+    lazy = transfer is not None and transfer.kv_connector_extra_config.get("lazy_offload")
+    if plan is None or lazy or not scheduler.kv_cache_manager.enable_caching:
+        return KvCache(scheduler)
+    return ManagedCache(scheduler, plan, settings)

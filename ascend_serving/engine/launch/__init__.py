@@ -1,0 +1,1 @@
+"""From a launch line to vLLM's config."""

@@ -1,0 +1,148 @@
+"""Between vLLM's `EngineArgs` and our launch rules: read the line, then write what was derived."""
+
+import copy
+import dataclasses
+import os
+from typing import Any
+
+from vllm.config import CUDAGraphMode, KVTransferConfig
+from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
+
+from ascend_serving.config.api_keys import read_tenant_keys
+from ascend_serving.config.launch import Launch
+from ascend_serving.config.launch_line import LaunchLine
+from ascend_serving.config.scheduler_choice import OUR_SCHEDULER
+from ascend_serving.config.schema import is_ours
+from ascend_serving.engine.launch.checkpoint import read_model
+from ascend_serving.ops.device import Device
+
+NPU_BLOCK_SIZE = 128
+# vLLM's default budget and seats for a server on a card under 70 GiB, for checking from elsewhere.
+ACCELERATOR_DEFAULTS = (2048, 256)
+_SCHEDULER_FLAGS = (
+    "long_prefill_token_threshold",
+    "max_num_partial_prefills",
+    "max_long_partial_prefills",
+)
+
+
+def read_line(args: Any, device: Device, usage: UsageContext | None) -> LaunchLine:
+    model, drafts = read_model(args)
+    default_budget, default_seats = _batch_defaults(args, device, usage)
+    compilation = args.compilation_config
+    scheduler_cls = args.scheduler_cls
+    return LaunchLine(
+        model=model,
+        device=device,
+        additional_config=args.additional_config,
+        default_budget=default_budget,
+        default_seats=default_seats,
+        budget=args.max_num_batched_tokens,
+        seats=args.max_num_seqs,
+        decode_tokens=1 + drafts,
+        prefix_caching=args.enable_prefix_caching,
+        chunked_prefill_flag=args.enable_chunked_prefill,
+        kv_cache_dtype=args.kv_cache_dtype,
+        scheduler_cls=scheduler_cls and str(scheduler_cls),
+        scheduling_policy=args.scheduling_policy,
+        scheduler_flags=tuple(
+            "--" + name.replace("_", "-")
+            for name in _SCHEDULER_FLAGS
+            if getattr(args, name) != getattr(type(args), name)
+        ),
+        old_flags=getattr(args, "old_flags", {}),
+        key_tenants=tuple(dict.fromkeys(read_tenant_keys().values())),
+        serves_http=usage is UsageContext.OPENAI_API_SERVER,
+        enforce_eager=args.enforce_eager,
+        launch_blocking=os.environ.get("ASCEND_LAUNCH_BLOCKING") == "1",
+        graph_mode_flag=_graph_mode_flag(args),
+        graph_sizes_flag=any(
+            (
+                args.cudagraph_capture_sizes,
+                args.max_cudagraph_capture_size,
+                compilation.cudagraph_capture_sizes,
+                compilation.max_cudagraph_capture_size,
+            )
+        ),
+        fine_graph_sizes=args.performance_mode == "interactivity",
+        tensor_parallel=args.tensor_parallel_size,
+        pipeline_parallel=args.pipeline_parallel_size,
+        context_parallel=args.decode_context_parallel_size * args.prefill_context_parallel_size > 1,
+        data_parallel=args.data_parallel_size > 1,
+        kv_connector=bool(args.kv_transfer_config or args.kv_offloading_size),
+        is_310p=_is_310p(),
+        flashcomm2=_flashcomm2(args.additional_config),
+    )
+
+
+def _batch_defaults(args: Any, device: Device, usage: UsageContext | None) -> tuple[int, int]:
+    budget, seats = ACCELERATOR_DEFAULTS
+    if device.value == current_platform.device_type:
+        budgets, all_seats = args.get_batch_defaults(
+            args.tensor_parallel_size * args.pipeline_parallel_size
+        )
+        context = usage if usage in budgets else UsageContext.OPENAI_API_SERVER
+        budget, seats = budgets[context], all_seats[context]
+    scale = 2 if args.performance_mode == "throughput" else 1
+    return budget * scale, seats * scale
+
+
+def _is_310p() -> bool:
+    if current_platform.device_type != Device.NPU.value:
+        return False
+    from vllm_ascend.utils import is_310p
+
+    return is_310p()
+
+
+def _flashcomm2(config: dict[str, Any]) -> bool:
+    """As in vllm-ascend, the key wins over the variable."""
+    variable = os.environ.get("VLLM_ASCEND_FLASHCOMM2_PARALLEL_SIZE", "0")
+    return str(config.get("enable_flashcomm2_parallel_size", variable)).strip() not in (
+        "0",
+        "False",
+    )
+
+
+def _graph_mode_flag(args: Any) -> str | None:
+    compilation = args.compilation_config
+    if compilation.cudagraph_mode is not None:
+        return CUDAGraphMode(compilation.cudagraph_mode).name
+    return "NONE" if compilation.mode == 0 or args.optimization_level == 0 else None
+
+
+def apply_launch(args: Any, line: LaunchLine, launch: Launch) -> Any:
+    """A copy of `args` that makes vLLM do what was resolved, with our keys taken out."""
+    args = copy.copy(args)
+    args.additional_config = {k: v for k, v in args.additional_config.items() if not is_ours(k)}
+    args.enable_prefix_caching = launch.prefix_caching
+    if launch.graph.asked and launch.graph.name is None and line.launch_blocking:
+        args.enforce_eager = True  # vllm-ascend would refuse to start
+    if launch.graph.sizes:
+        args.cudagraph_capture_sizes = list(launch.graph.sizes)
+        args.max_num_seqs = launch.seats
+    if launch.swap_bytes:
+        args.kv_transfer_config = KVTransferConfig(
+            kv_connector="SimpleCPUOffloadConnector",
+            kv_role="kv_both",
+            kv_connector_extra_config={"cpu_bytes_to_use": launch.swap_bytes},
+        )
+    if launch.policy is None:
+        return args
+
+    args.scheduler_cls = OUR_SCHEDULER
+    # Under `priority`, vLLM's queue is a heap that would ignore our order.
+    args.scheduling_policy = "fcfs"
+    # Turning vLLM's own chunking off gives wrong output on MLA models, so ours is only a policy.
+    args.enable_chunked_prefill = None
+    args.max_num_seqs = launch.seats
+    args.max_num_batched_tokens = launch.buffer_tokens
+    for field in dataclasses.fields(args):
+        if field.name in _SCHEDULER_FLAGS:
+            setattr(args, field.name, field.default)
+    # vllm-ascend picks the block size, except where vLLM neither chunks nor caches prefixes.
+    picked = line.model.can_chunk or line.caches_prefixes(launch.prefix_caching)
+    if line.device is Device.NPU and args.block_size is None and not picked:
+        args.block_size = NPU_BLOCK_SIZE
+    return args

@@ -1,0 +1,193 @@
+"""Wrap the vLLM methods that all four ways in pass through."""
+
+import argparse
+import json
+import os
+import sys
+from contextvars import ContextVar
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NoReturn
+
+from vllm.engine.arg_utils import EngineArgs
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.engine.input_processor import InputProcessor
+
+from ascend_serving.config.api_keys import has_tenant_keys, read_tenant_keys
+from ascend_serving.config.errors import LaunchError
+from ascend_serving.config.launch import resolve
+from ascend_serving.config.notices import stray_keys
+from ascend_serving.config.schema import SCHEDULER, is_ours
+from ascend_serving.config.source import read_additional_config, read_data
+from ascend_serving.engine.compat import seams
+from ascend_serving.engine.inputs import caller, guards
+from ascend_serving.engine.kv import cache_size
+from ascend_serving.engine.launch.arguments import apply_launch, read_line
+from ascend_serving.engine.launch.checkpoint import cannot_set_up, cause_of
+from ascend_serving.engine.launch.resolved import attach
+from ascend_serving.engine.launch.summary import as_table, summarise
+from ascend_serving.engine.worker import hooks as worker
+from ascend_serving.engine.worker.vendor_ops import switched_off
+from ascend_serving.errors import UserError
+from ascend_serving.ops.device import Choice, Device, DeviceError, select_device
+
+# Under vLLM's name, so that its log settings apply.
+logger = init_logger("vllm.ascend_serving")
+MIDDLEWARE = "ascend_serving.server.middleware.Middleware"
+OLD_FLAGS = ("preemption_mode", "swap_space", "num_scheduler_steps", "priority_weights")
+# Set by `ascend_serving.LLM`, since vLLM's constructor builds the arguments itself.
+old_keywords: ContextVar[dict[str, Any] | None] = ContextVar("old_keywords", default=None)
+
+
+def install() -> None:
+    seams.wrap(EngineArgs, "add_cli_args")(_add_cli_args)
+    seams.wrap(FlexibleArgumentParser, "load_config_file")(_load_config_file)
+    seams.wrap(EngineArgs, "from_cli_args")(_from_cli_args)
+    seams.wrap(EngineArgs, "create_engine_config")(_create_engine_config)
+    seams.wrap(InputProcessor, "process_inputs")(caller.process_inputs)
+    seams.on_request_params(caller.validate_params)
+    guards.install()
+    worker.install()
+    cache_size.install()
+
+
+def _add_cli_args(original: Any, parser: Any) -> Any:
+    if current_platform.is_unspecified():  # vLLM would fail next, without the cause
+        try:
+            select_device()
+        except DeviceError as error:
+            parser.exit(2, f"{error}\n")
+    parser = original(parser)
+    seams.option(parser, "--additional-config").type = _additional_config
+    return parser
+
+
+def _additional_config(value: str) -> dict[str, Any]:
+    try:
+        return read_additional_config(value)
+    except LaunchError as error:
+        raise argparse.ArgumentTypeError(" ".join(error.problems)) from None
+
+
+def _load_config_file(original: Any, parser: Any, file_path: str) -> list[str]:
+    """vLLM's reader of `--config` takes the tenant 010 for 8, so read our keys there again."""
+    words: list[str] = original(parser, file_path)
+    for place, (flag, value) in enumerate(pairwise(words), 1):
+        if flag.replace("_", "-") == "--additional-config" and SCHEDULER in value:
+            try:
+                config = read_data(Path(file_path), "Check --config.")[flag.removeprefix("--")]
+            except LaunchError as error:
+                parser.error(" ".join(error.problems))
+            words[place] = json.dumps(config) if isinstance(config, dict) else value
+    return words
+
+
+def _from_cli_args(original: Any, cls: type, namespace: argparse.Namespace) -> Any:
+    try:
+        args = original(cls, namespace)
+    except (OSError, ValueError) as error:  # offline, vLLM looks the model up here
+        if getattr(namespace, "our_command", False):
+            raise cannot_set_up(namespace.model, error) from None
+        raise
+    args.from_command_line = True
+    args.old_flags = _as_flags(vars(namespace))
+    args.chat_settings = tuple(
+        getattr(namespace, name, None) for name in ("chat_template", "default_chat_template_kwargs")
+    )
+    # vLLM reads this list later, when it builds the app.
+    middleware = getattr(namespace, "middleware", None)
+    # This variable is ModelArts' own, so it must not change a plain `vllm serve`.
+    watches_npu = getattr(namespace, "our_command", False) and "NPU_STATUS_FILE_PATH" in os.environ
+    wanted = _concerns_us(args) or has_tenant_keys() or watches_npu
+    if middleware is not None and wanted and MIDDLEWARE not in middleware:
+        namespace.middleware = [*middleware, MIDDLEWARE]
+    args.grpc = getattr(namespace, "grpc", False)
+    return args
+
+
+def _as_flags(values: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "--" + name.replace("_", "-"): value
+        for name in OLD_FLAGS
+        if (value := values.get(name)) is not None
+    }
+
+
+def _top_level(args: Any) -> dict[str, Any]:
+    return args.additional_config if isinstance(args.additional_config, dict) else {}
+
+
+def _concerns_us(args: Any) -> bool:
+    old = getattr(args, "old_flags", None) or args.scheduling_policy == "wfq"
+    return any(map(is_ours, _top_level(args))) or bool(old)
+
+
+def check_keys(args: Any) -> None:
+    if not read_tenant_keys():
+        return
+    others = {
+        "--grpc": getattr(args, "grpc", False),
+        "VLLM_USE_RUST_FRONTEND": os.environ.get("VLLM_USE_RUST_FRONTEND", "0").strip() != "0",
+    }
+    if chosen := [name for name, given in others.items() if given]:
+        raise LaunchError(
+            f"Tenants' API keys guard only the Python HTTP server, and {chosen[0]} selects "
+            "another. Remove it."
+        )
+
+
+def _refuse(args: Any, error: Exception) -> NoReturn:
+    if not getattr(args, "from_command_line", False):
+        raise error
+    print(error, file=sys.stderr)
+    raise SystemExit(2) from None
+
+
+def _create_engine_config(
+    original: Any, args: Any, usage_context: Any = None, *more: Any, **kwargs: Any
+) -> Any:
+    if keywords := old_keywords.get():
+        args.old_flags = _as_flags(keywords)
+    try:
+        check_keys(args)
+        if isinstance(args.additional_config, str):
+            args.additional_config = read_additional_config(args.additional_config)
+        if not _concerns_us(args):
+            for warning in stray_keys(_top_level(args)):
+                logger.warning("%s", warning)
+            return original(args, usage_context, *more, **kwargs)
+        seams.check()
+        switched_off()  # refuses a bad value before any weights load
+        choice = _serving_device()
+        line = read_line(args, choice.device, usage_context)
+        launch = resolve(line)
+    except (UserError, DeviceError) as error:
+        _refuse(args, error)
+    try:
+        config = original(apply_launch(args, line, launch), usage_context, *more, **kwargs)
+    except (ValueError, NotImplementedError) as error:
+        _refuse(args, LaunchError(f"vLLM says: {cause_of(error)}"))
+    summary = summarise(line, launch)
+    attach(config, launch, summary)
+    table = as_table(summary | {"device": f"{choice.device.value} ({choice.reason})"})
+    logger.info("ascend-serving:\n%s", table)
+    for warning in launch.warnings:
+        logger.warning("%s", warning)
+    return config
+
+
+def _serving_device() -> Choice:
+    """Our choice, held against the platform that vLLM has already loaded."""
+    choice = select_device()
+    loaded = current_platform.device_type
+    if loaded == choice.device.value:
+        return choice
+    if loaded == Device.NPU.value and choice.device is Device.CPU and "=" not in choice.reason:
+        return Choice(Device.NPU, "vllm-ascend is loaded")
+    raise DeviceError(
+        f"The device should be {choice.device.value} ({choice.reason}), but vLLM loaded its "
+        f"{loaded or 'empty'} platform. Launch with `ascend-serving serve`, which sets "
+        "VLLM_PLUGINS to suit, or set ASCEND_SERVING_DEVICE."
+    )

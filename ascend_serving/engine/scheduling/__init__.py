@@ -1,0 +1,1 @@
+"""vLLM's scheduler, run by our policy."""

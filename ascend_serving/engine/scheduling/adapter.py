@@ -1,0 +1,204 @@
+"""vLLM's scheduler, steered by our policy.
+
+Each step: ask the policy for a plan, offer vLLM the admitted requests and their token grants, let
+its own `schedule()` build the step, and tell the policy what came of it.
+"""
+
+import time
+from collections import Counter
+from itertools import chain
+from typing import Any
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.request_queue import FCFSRequestQueue
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.request import Request, RequestStatus
+
+from ascend_serving.config.errors import LaunchError
+from ascend_serving.engine.compat.scheduler import steerable_scheduler
+from ascend_serving.engine.kv.cache import make_cache
+from ascend_serving.engine.kv.pins import Pins
+from ascend_serving.engine.launch.resolved import launch_of
+from ascend_serving.engine.scheduling import status
+from ascend_serving.engine.scheduling.limits import describe_engine
+from ascend_serving.engine.scheduling.translate import keys_of, make_job, refusal_output
+from ascend_serving.engine.scheduling.view import View
+from ascend_serving.engine.scheduling.waiting import WaitingQueue
+from ascend_serving.scheduler.admission.seats import cheapest_to_lose
+from ascend_serving.scheduler.job import Job
+from ascend_serving.scheduler.policy import Plan, Policy
+
+Steerable: Any = steerable_scheduler()
+status.install()
+_COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
+
+
+def _refresh(job: Job, request: Request) -> None:
+    job.prefill = request.num_tokens
+    job.computed = request.num_computed_tokens
+    # Of the tokens in flight, only one is certain: the others are drafts.
+    job.generated = request.num_output_tokens + (request.num_output_placeholders > 0)
+
+
+class AscendScheduler(Steerable):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        launch = launch_of(self.vllm_config)
+        if launch is None or launch.policy is None:
+            raise LaunchError(
+                'Select our scheduler with "ascend_scheduler_config": {"enabled": true}.'
+            )
+        self.cache = make_cache(self, launch.cache, launch.policy)
+        self.pins = Pins(self, launch.cache)
+        self.view = View(self, self.cache)
+        # `policy` is vLLM's own attribute.
+        self.planner = Policy(launch.policy, describe_engine(self, self.pins.blocks), self.view)
+        self.max_num_scheduled_tokens = self.planner.settings.step_tokens
+        self.waiting: Any = WaitingQueue(self._on_waiting)
+        self.rejected: Counter[str] = Counter()
+        self._jobs: dict[str, Job] = {}
+        self._warm_up: Request | None = None
+        self._last_scheduled = time.monotonic()
+
+    def has_requests(self) -> bool:
+        if request := self.pins.next_request():
+            self._warm_up = request
+            self.add_request(request)
+        return super().has_requests()
+
+    def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
+        self.pins.release()
+        if reset := super().reset_prefix_cache(*args, **kwargs):
+            self.cache.was_reset()
+        return reset
+
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        now = self._last_scheduled = time.monotonic()
+        self._release_unblocked()
+        plan = self.planner.plan(now)
+        self._make_room(plan, now)
+        output = self._schedule_within(plan, *args, **kwargs)
+
+        scheduled = {}
+        for request_id, tokens in output.num_scheduled_tokens.items():
+            _refresh(job := self._jobs[request_id], self.requests[request_id])
+            scheduled[job] = tokens
+            if not job.admitted:
+                self.cache.wants(request_id, [])
+        self.planner.started(scheduled, now)
+        return output
+
+    def _make_room(self, plan: Plan, now: float) -> None:
+        for job in plan.displaced:
+            self.displace(self.requests[job.id], now)
+        self.cache.will_run(chain(plan.grants, self.planner.prefilling, self.planner.decoding))
+        # If memory runs out in this step, vLLM preempts from the end of `running`.
+        if (
+            self.view.free_blocks()
+            < len(self.running) + sum(plan.grants.values()) // self.block_size
+        ):
+            self.running.sort(
+                key=lambda r: cheapest_to_lose(self._jobs[r.request_id]), reverse=True
+            )
+
+    def _schedule_within(self, plan: Plan, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        idle = chain(self.planner.prefilling, plan.loads)
+        self.grants = {job.id: 0 for job in idle}
+        self.grants.update((job.id, tokens) for job, tokens in plan.grants.items())
+        self.default_grant = None if plan.decodes else 0
+
+        pool, blocked = self.waiting, self.skipped_waiting  # type: ignore[has-type]
+        planned = chain(plan.loads, plan.grants)
+        offered = [request for job in planned if (request := pool.take(job.id))]
+        self.waiting, self.skipped_waiting = FCFSRequestQueue(offered), FCFSRequestQueue()
+        try:
+            return super().schedule(*args, **kwargs)
+        finally:
+            left, skipped = self.waiting, self.skipped_waiting
+            self.waiting, self.skipped_waiting = pool, blocked
+            for request in (*left, *skipped):
+                if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+                    _refresh(job := self._jobs[request.request_id], request)
+                    self.planner.loading(job)
+                    blocked.add_request(request)
+                elif request in offered:  # it keeps its place, and its time limit
+                    pool.put_back(request)
+                else:  # preempted just now
+                    pool.add_request(request)
+
+    def _release_unblocked(self) -> None:
+        if ready := [request for request in self.skipped_waiting if self.is_ready(request)]:
+            self.skipped_waiting.remove_requests(ready)
+            for request in ready:
+                self.waiting.add_request(request)
+
+    def _on_waiting(self, request: Request) -> None:
+        job = self._jobs.get(request.request_id)
+        if job is None:
+            self.requests[request.request_id] = request  # vLLM enqueues first, but we look it up
+            keys = keys_of(request)
+            job = self._jobs[request.request_id] = make_job(
+                request, keys, self.planner.settings, self._arrival(request), self.max_model_len
+            )
+            job.warm_up = request is self._warm_up
+            self.cache.arrived(request, job.tenant, session=keys.session is not None)
+            self.planner.arrived(job)
+            return
+        _refresh(job, request)
+        if job.admitted and not job.computed:
+            self.planner.preempted(job)
+        else:
+            self.planner.returned(job)
+
+    def _arrival(self, request: Request) -> float:
+        """Requests are handed over between steps, so one may have waited for up to a step."""
+        now = time.monotonic()
+        longest = now - self._last_scheduled if self.running else 0.0
+        return now - max(0.0, min(time.time() - request.arrival_time, longest))
+
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: Any
+    ) -> dict[int, EngineCoreOutputs]:
+        now = time.monotonic()
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
+        self._catch_up(outputs, now)
+        self.planner.step_finished(now)
+        self._shed(outputs, now)
+        return outputs
+
+    def _catch_up(self, outputs: dict[int, EngineCoreOutputs], now: float) -> None:
+        jobs = self._jobs
+        for batch in outputs.values():
+            for output in batch.outputs:
+                if (job := jobs.get(output.request_id)) is None:
+                    continue
+                if job.first_token_at is None:
+                    job.first_token_at = now
+                _refresh(job, self.requests[job.id])
+                if job in self.planner.waiting:  # preempted with this token in flight
+                    self.planner.returned(job)
+        for request in self.skipped_waiting:
+            job = jobs.get(request.request_id)
+            if job and request.status == RequestStatus.WAITING_FOR_STREAMING_REQ:
+                self.planner.withdrawn(job)
+
+    def _shed(self, outputs: dict[int, EngineCoreOutputs], now: float) -> None:
+        for shed in self.planner.take_shed(now):
+            if request := self.requests.get(shed.job.id):
+                self.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
+                self.rejected[shed.refusal.value] += 1
+                # vLLM sends no output for a request that it is told to finish.
+                batch = outputs.setdefault(request.client_index, EngineCoreOutputs())
+                batch.outputs.append(refusal_output(request, shed.refusal))
+
+    def on_preempting(self, request: Request) -> None:
+        self.cache.releasing(request, finished=False)
+
+    def on_freed(self, request: Request) -> None:
+        self.pins.ended(request)
+        self.cache.releasing(request, finished=True)
+        if job := self._jobs.pop(request.request_id, None):
+            if request.status in _COMPLETED:
+                self.planner.completed(job, request.num_output_tokens, time.monotonic())
+            else:
+                self.planner.withdrawn(job)

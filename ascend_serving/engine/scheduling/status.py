@@ -1,0 +1,101 @@
+"""The way from the engine process to the API process: `SchedulerStats` has no field for plugins.
+
+The API process calls added `EngineCore` methods, which run between steps.
+"""
+
+import multiprocessing
+import os
+import signal
+import statistics
+import threading
+import time
+from dataclasses import asdict
+from itertools import islice
+from typing import Any
+
+from ascend_serving.engine.compat import seams
+
+_STATUS, _STEPS = "ascend_serving_status", "ascend_serving_steps"
+_REQUESTS_LISTED = 20
+_RECENT_STEPS = 64
+
+
+def install() -> None:
+    from vllm.v1.engine.core import EngineCore
+
+    # vLLM matches a call's arguments to named parameters.
+    setattr(EngineCore, _STATUS, lambda core, tenant, id_: describe(core.scheduler, tenant, id_))
+    setattr(EngineCore, _STEPS, lambda core: _steps(core.scheduler))
+    if parent := multiprocessing.parent_process():
+        threading.Thread(target=_stop_after, args=(parent,), daemon=True).start()
+
+
+def _stop_after(parent: Any) -> None:
+    """An engine that outlived a killed API process would hold the device for ever."""
+    parent.join()
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def describe(scheduler: Any, tenant: str | None = None, request_id: str = "") -> dict[str, Any]:
+    """With `tenant`, nothing of other tenants but the totals. Never any prompt text."""
+    policy, now = scheduler.planner, time.monotonic()
+    waiting = {reason.value: count for reason, count in policy.waiting_reasons().items()}
+    recent = list(islice(reversed(policy.timeline.samples), _RECENT_STEPS))
+    chunks = [sample.work.prefill for sample in recent if sample.work.prefill]
+    listed = (
+        job for job in policy.waiting if tenant in (None, job.tenant) and request_id in job.id
+    )
+    cache = scheduler.cache.figures()
+    evicted = cache.get("evicted_tokens", {})
+    return {
+        "running": len(scheduler.running),
+        "waiting": waiting | {"input": waiting.get("input", 0) + len(scheduler.skipped_waiting)},
+        "limit": policy.limit.value if policy.waiting else None,
+        "overloaded": policy.demand.overloaded,
+        "queued_tokens": policy.backlog.tokens,
+        "rejected": dict(scheduler.rejected),
+        "kv_usage": scheduler.kv_cache_manager.usage,
+        "new_token_ratio": policy.new_token_ratio(),
+        "chunk_tokens": statistics.fmean(chunks or [0]),
+        "step_predicted_s": statistics.fmean([sample.predicted for sample in recent] or [0]),
+        "step_actual_s": statistics.fmean([sample.seconds for sample in recent] or [0]),
+        "pins_ready": scheduler.pins.ready,
+        "pinned_tokens": scheduler.pins.tokens,
+        "retained_tokens": cache.get("retained_tokens", 0),
+        "tenants": {
+            name: asdict(policy.ledger.of(name)) | {"evicted_tokens": evicted.get(name, 0)}
+            for name in dict.fromkeys(["*", *policy.settings.tenants])
+            if tenant in (None, name)
+        },
+        "requests": [
+            {
+                "id": job.id,
+                "tenant": job.tenant,
+                "prompt_tokens": job.prefill,
+                "waited_s": now - job.arrival,
+                "reason": policy.reason(job).value,
+            }
+            for job in islice(listed, _REQUESTS_LISTED)
+        ],
+    }
+
+
+def _steps(scheduler: Any) -> dict[str, Any]:
+    return {
+        "kv_tokens": scheduler.kv_cache_config.num_blocks * scheduler.block_size,
+        "overlapped": bool(scheduler.scheduler_config.async_scheduling),
+        "block_size": scheduler.block_size,
+        "steps": [
+            sample.work._asdict() | {"predicted": sample.predicted, "seconds": sample.seconds}
+            for sample in scheduler.planner.timeline.samples
+        ],
+    }
+
+
+async def read_status(client: Any, tenant: str | None = None, request_id: str = "") -> list[Any]:
+    """One status for each data-parallel engine."""
+    return await seams.call_every_engine(client.engine_core, _STATUS, tenant, request_id)
+
+
+async def read_steps(client: Any) -> dict[str, Any]:
+    return await client.engine_core.call_utility_async(_STEPS)

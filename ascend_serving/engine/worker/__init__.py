@@ -1,0 +1,1 @@
+"""Our ops in vLLM's workers."""

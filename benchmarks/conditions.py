@@ -1,0 +1,172 @@
+"""Hard conditions and a random sweep, in which ours must never be worse than vLLM's scheduler."""
+
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ascend_serving.bench.capacity import worst_wait
+from ascend_serving.bench.profile import Profile, read_profile
+from ascend_serving.bench.replica import Replica
+from ascend_serving.bench.run import Outcome, Run
+from ascend_serving.bench.simulate import Simulation
+from ascend_serving.bench.trace import Trace
+from ascend_serving.config.classes import MAX_TTFT_FACTOR
+from ascend_serving.scheduler.cost.model import Work
+from ascend_serving.scheduler.job import Target
+from benchmarks.kernel_device import read_kernel_device
+from benchmarks.workloads import Workload, load
+
+BASELINES = (512, 2048)
+EXPERTS = {"floor_ms": 1, "base_ms": 12, "token_us": 45, "tile": 1, "context_ns": 30}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "eager": {"prefill_floor_ms": 80},
+    "experts": EXPERTS | {"experts_ms": 30, "prefill_floor_ms": 70},
+    "noisy": {"noise": 0.25, "stall_share": 0.01, "stall_ms": 300},
+    "stepped": {"token_us": 0, "token_steps_ms": {96: 10, 320: 24, 700: 52, 1500: 105}},
+    "small": {"kv_tokens": 50_000},
+}
+
+
+def devices(kernels: Path | None) -> dict[str, Profile]:
+    found = {name: read_profile(name) for name in ("8b-910b", "32b-4x910b", "8b-h100")}
+    found |= {name: found["8b-910b"].model_copy(update=v) for name, v in VARIANTS.items()}
+    return found | ({"kernels": read_kernel_device(kernels)} if kernels else {})
+
+
+def made_up(count: int, prompt: int, output: int, seed: int = 0, burst: float = 1.0) -> Trace:
+    """Log-normal lengths around these medians. A `burst` above 1 clumps the arrivals."""
+    generator = np.random.default_rng(seed)
+    arrivals = np.cumsum(generator.gamma(1 / burst, burst, count))
+    prompts = np.clip(generator.lognormal(math.log(prompt), 0.5, count), 8, 36_000)
+    outputs = np.clip(generator.lognormal(math.log(output), 0.65, count), 2, 9000)
+    return Trace(arrivals - arrivals[0], prompts.astype(np.int64), outputs.astype(np.int64))
+
+
+@dataclass(frozen=True)
+class Figures:
+    attainment: float
+    throughput: float
+    latency: float
+    wait: float
+    preemptions: int
+
+    @classmethod
+    def of(cls, run: Run, target: Target) -> "Figures":
+        done = [record for record in run.records if record.outcome is Outcome.COMPLETED]
+        assert len(done) == len(run.records), "a request did not finish"
+        latency = np.mean([record.token_times[-1] - record.arrival for record in done])
+        return cls(
+            run.attainment(target),
+            len(done) / run.duration,
+            float(latency),
+            worst_wait(run),
+            run.preemptions or 0,
+        )
+
+
+@dataclass
+class Condition:
+    name: str
+    work: Workload
+    rate: float
+    options: dict[str, Any] = field(default_factory=dict)  # for `Workload.ours`
+    every_twentieth: dict[str, float] = field(default_factory=dict)  # asks for these targets
+
+    def figures(self, replica: Replica | None = None) -> Figures:
+        """Ours, unless another replica is given."""
+        asks = self.every_twentieth
+
+        class Asking(Simulation):
+            def _request(self, index: int, record: Any) -> Any:
+                request = super()._request(index, record)
+                request.sampling_params.extra_args |= asks if index % 20 == 7 else {}
+                return request
+
+        trace = self.work.trace.at_rate(self.rate)
+        run = Asking(trace, replica or self.work.ours(**self.options)).run()
+        return Figures.of(run, self.work.target)
+
+    def judge(self) -> tuple[str, list[str]]:
+        """A line of figures, and the rules that ours breaks."""
+        ours = self.figures()
+        small, large = stock = [self.figures(self.work.vllm(budget)) for budget in BASELINES]
+        best = max(each.attainment for each in stock)
+        throughput = ours.throughput / max(each.throughput for each in stock)
+        latency, wait = ours.latency / large.latency, min(small.wait, large.wait)
+        rules = {
+            "share": ours.attainment >= best - 0.02,
+            "throughput": throughput >= 0.9,
+            "latency": latency <= 1.25,
+            "wait": ours.wait <= max(MAX_TTFT_FACTOR * self.work.target.ttft, 2 * wait),
+        }
+        line = (
+            f"{self.name}: {ours.attainment:.1%} to vLLM's {best:.1%}, throughput "
+            f"{throughput:.2f}x, mean latency {latency:.2f}x, worst wait {ours.wait:.1f} s to "
+            f"{wait:.1f}"
+        )
+        return line, [rule for rule, holds in rules.items() if not holds]
+
+
+def hard_conditions(folder: Path, kernels: Path | None) -> Iterator[Condition]:
+    conv, on = load(folder, "conv", count=1000), devices(kernels)
+
+    def work(device: str, ttft: float, tpot: float, trace: Trace = conv.trace) -> Workload:
+        return replace(conv, trace=trace, profile=on[device], target=Target(ttft, tpot))
+
+    yield Condition("eager", work("eager", 2, 0.05), 4)
+    yield Condition("experts", work("experts", 2, 0.045), 2)
+    yield Condition("noisy", work("noisy", 2, 0.05), 4.5)
+    yield Condition("reasoning", work("small", 2, 0.04, made_up(200, 300, 2000)), 0.4)
+    yield Condition("long prompts", work("8b-910b", 6, 0.03, made_up(150, 13_000, 330)), 0.35)
+    yield Condition("own targets", work("8b-910b", 2, 0.05), 4.5, every_twentieth={"tpot_ms": 22})
+    yield Condition("stepped", work("stepped", 2, 0.05), 5)
+    if kernels:
+        yield Condition("real kernels", work("kernels", 2, 0.05), 9)
+
+
+def random_condition(seed: int, folder: Path, kernels: Path | None) -> Condition:
+    rng = random.Random(seed)
+    device, profile = rng.choice(list(devices(kernels).items()))
+    skip = rng.randrange(5000)
+    kind, make = rng.choice(
+        [
+            ("conv", lambda: load(folder, "conv", skip, 400).trace),
+            ("code", lambda: load(folder, "code", skip, 400).trace),
+            ("chat", lambda: made_up(400, 700, 150, seed, burst=1.5)),
+            ("short", lambda: made_up(600, 150, 60, seed, burst=2)),
+            ("reasoning", lambda: made_up(80, 300, 1200, seed)),
+            ("long", lambda: made_up(100, 9000, 250, seed)),
+        ]
+    )
+    trace = make()
+    long_prompt = Work().with_chunk(0, int(np.percentile(trace.prompts, 95)))
+    ttft = max(0.5, profile.seconds(long_prompt) * rng.choice([2, 4, 8]))
+    tpot = profile.seconds(Work(1, context=1000)) * rng.choice([1.6, 2, 3, 5])
+    work = Workload(kind, trace, profile, Target(round(ttft, 1), round(tpot, 3)), False, 0)
+
+    # vLLM's capacity to within a fifth. Where it has none, a load is a part of its raw throughput.
+    raw = len(trace) / work.run(work.vllm(2048), math.inf).duration
+    low, high = raw / 6, raw
+    for _ in range(3):
+        middle = math.sqrt(low * high)
+        runs = (work.run(work.vllm(budget), middle) for budget in BASELINES)
+        passes = any(run.attainment(work.target) >= 0.9 for run in runs)
+        low, high = (middle, high) if passes else (low, middle)
+    load_factor = rng.choice([0.2, 0.5, 0.8, 1, 1.2, 1.5, 2])
+    name = f"seed {seed}, {kind} on {device}, {ttft:.1f} s and {tpot * 1e3:.0f} ms, {load_factor}x"
+    return Condition(name, work, low * load_factor)
+
+
+def never_worse(title: str, conditions: Iterator[Condition], show_all: bool) -> None:
+    held = total = 0
+    for condition in conditions:
+        line, broken = condition.judge()
+        held, total = held + (not broken), total + 1
+        if broken or show_all:
+            print(line + (f"; BREAKS {', '.join(broken)}" if broken else ""), flush=True)
+    print(f"{title}: every rule holds in {held} of {total}", flush=True)

@@ -1,0 +1,142 @@
+"""The priority and fair-share figures in docs/benchmarks.md, simulated on Azure conv.
+
+python -m benchmarks.tenants TRACE_FOLDER [--only priority,shares,flood] [--skip N]
+"""
+
+import argparse
+import math
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ascend_serving.bench.report import make_report
+from ascend_serving.bench.run import Run
+from ascend_serving.bench.simulate import Simulation, Step
+from ascend_serving.bench.trace import Trace
+from ascend_serving.scheduler.job import Target
+from benchmarks.workloads import Workload, load, say
+
+URGENT = -1
+
+
+def p99_ttft(run: Run, label: str, value: Any) -> float:
+    chosen = [record for record in run.records if getattr(record, label) == value]
+    return float(np.percentile([r.ttft if r.token_times else math.inf for r in chosen], 99))
+
+
+def throughput(run: Run) -> float:
+    return make_report(run, Target()).total_tokens_per_s
+
+
+def priority(work: Workload) -> None:
+    budget, base = work.baseline(0.9)
+    work = replace(work, trace=work.trace.mixed("priority", {URGENT: 1, 0: 4}, seed=0))
+    theirs = work.vllm(budget, "--scheduling-policy", "priority")
+    lines = {f"chunk_size {budget}": {"slo": False, "chunk_size": budget}, "slo": {}}
+    for name, keys in lines.items():
+        rate = 1.5 * work.capacity(work.ours(**keys), 0.9, base)
+        fcfs, ours, stock = (
+            work.run(replica, rate)
+            for replica in (work.ours(**keys), work.ours(policy="priority", **keys), theirs)
+        )
+        waits = [p99_ttft(run, "priority", URGENT) for run in (ours, fcfs, stock)]
+        say(
+            work,
+            f"priority, {name}, {rate:.1f}/s: urgent p99 TTFT {waits[0]:.3f} s, "
+            f"fcfs {waits[1]:.2f} s, vLLM's priority {waits[2]:.3f} s; "
+            f"throughput {throughput(ours) / throughput(fcfs):.3f}x fcfs",
+        )
+
+
+class Metered(Simulation):
+    """Splits each step's time among its requests by the profile, which no scheduler sees."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.spent: list[tuple[float, Counter[str]]] = []
+
+    def _execute(self, output: Any) -> Step:
+        profile, parts, start = self.profile, Counter(), max(self.now, self._device_free)
+        for request_id, tokens in output.num_scheduled_tokens.items():
+            context = self.requests[request_id].num_computed_tokens
+            pairs = tokens * (context - tokens / 2) if tokens > 1 else 0
+            cost = profile.token_us * 1e3 * tokens + profile.context_ns * context
+            parts[self.records[int(request_id)].tenant] += cost + profile.pair_ns * pairs
+        step = super()._execute(output)
+        scale = (step.end - start) / (parts.total() or 1)
+        self.spent.append((start, Counter({name: part * scale for name, part in parts.items()})))
+        return step
+
+
+def shares(work: Workload) -> None:
+    tenants = {"a": {"weight": 3}, "b": {"weight": 1}}
+    for long in (None, "a", "b"):
+        # Requests are dealt out so that both stay backlogged for most of the run.
+        weights = {None: {"a": 3, "b": 1}, "a": {"a": 3, "b": 5}, "b": {"a": 15, "b": 1}}[long]
+        trace = work.trace.at_rate(math.inf).mixed("tenant", weights, seed=0)
+        longer = np.array([tenant == long for tenant in trace.labels["tenant"]])
+        trace = replace(trace, prompts=np.where(longer, trace.prompts * 10, trace.prompts))
+        for slo in (False, True):
+            simulation = Metered(trace, work.ours(slo=slo, policy="wfq", tenants=tenants))
+            run = simulation.run()
+            until = min(max(r.chunks[0][0] for r in run.records if r.tenant == t) for t in tenants)
+            spent = sum((part for start, part in simulation.spent if start < until), Counter())
+            fcfs = Simulation(trace, work.ours(slo=slo)).run()
+            say(
+                work,
+                f"wfq 3:1, longer prompts: {long}, slo: {slo}: {spent['a'] / spent['b']:.3f} to 1, "
+                f"throughput {throughput(run) / throughput(fcfs):.3f}x fcfs",
+            )
+
+
+def merged(**traces: Trace) -> Trace:
+    arrivals, prompts, outputs = (
+        np.concatenate([getattr(trace, name) for trace in traces.values()])
+        for name in ("arrivals", "prompts", "outputs")
+    )
+    order = np.argsort(arrivals, kind="stable")
+    tenants = np.repeat(list(traces), [len(trace) for trace in traces.values()])[order].tolist()
+    return Trace(arrivals[order], prompts[order], outputs[order], labels={"tenant": tenants})
+
+
+def flood(work: Workload) -> None:
+    work = replace(work, target=Target(3, 0.05))
+    capacity = work.capacity(work.ours(), 0.9, work.guess * 1.5)
+    loud = work.trace.repeated(4).at_rate(5 * capacity)
+    for part in (0.1, 0.3):  # of capacity; its share is a half
+        quiet = work.trace.at_rate(part * capacity)
+        trace = merged(
+            quiet=quiet.window(0, int((quiet.arrivals < loud.arrivals[-1]).sum())), loud=loud
+        )
+        lines = {
+            "fcfs": work.ours(),
+            "wfq": work.ours(policy="wfq"),
+            "the saas preset": work.replica("--additional-config", "@saas"),
+        }
+        waits = {
+            name: p99_ttft(Simulation(trace, replica).run(), "tenant", "quiet")
+            for name, replica in lines.items()
+        }
+        shown = ", ".join(f"{name} {wait:.2f} s" for name, wait in waits.items())
+        say(
+            work, f"beside a flood at 5x {capacity:.1f}/s, p99 TTFT of a tenant at {part}x: {shown}"
+        )
+
+
+def main() -> None:
+    sections = {section.__name__: section for section in (priority, shares, flood)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--only", default=",".join(sections))
+    parser.add_argument("--skip", type=int, default=0, help="use a later part of the trace")
+    options = parser.parse_args()
+    work = load(options.folder, "conv", options.skip)
+    for name in options.only.split(","):
+        sections[name](work)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,260 @@
+"""Keys, priorities, fair shares, pins and the status route, on really started servers."""
+
+import json
+import os
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import httpx
+import openai
+import pytest
+
+from ascend_serving.cli.main import main
+from tests.support.models import REAL_MODEL
+from tests.support.monitoring import metric_names, queries
+from tests.support.serving import metric, serving, wait_for
+
+pytestmark = pytest.mark.slow
+
+RULES = "You are a terse assistant for a library. " + "Answer in one short sentence. " * 20
+KEYS = {"gold": "key-gold-1", "free": "key-free-2"}
+ENDLESS = {
+    "prompt": "A secret",
+    "max_tokens": 900,
+    "stream": True,
+    "extra_body": {"ignore_eos": True},
+}
+SERVE = [sys.executable, "-m", "ascend_serving", "serve", REAL_MODEL, "--max-model-len", "1024"]
+
+
+def launch(**keys):
+    keys = {"enabled": True, "chunked_prefill_enabled": True, "constraints": "engine"} | keys
+    return ["--additional-config", json.dumps({"ascend_scheduler_config": keys})]
+
+
+def client_for(url, key):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=120)
+
+
+def complete(client, **options):
+    options = {"prompt": "1, 2, 3,", "max_tokens": 3} | options
+    return client.completions.create(model=REAL_MODEL, **options)
+
+
+def waiting(url):
+    return metric(url, "ascend_serving:requests_waiting")
+
+
+def engine(url):
+    reply = httpx.get(f"{url}/v1/ascend_serving/status", headers={"x-api-key": "operator"})
+    return reply.json()["engines"][0]
+
+
+class TestWithKeys:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def url(cls, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("keys")
+        (folder / "keys").write_text("".join(f"{name}: {key}\n" for name, key in KEYS.items()))
+        (folder / "rules.txt").write_text(RULES + "\n")
+        command = [
+            *SERVE,
+            "--max-num-seqs",
+            "2",
+            "--enable-prompt-tokens-details",
+            "--dtype",
+            "float32",
+        ]
+        command += launch(
+            policy="priority",
+            priority_order="higher_first",
+            tenants={"gold": {"max_priority": 9}, "free": {"max_running": 2, "max_queued": 2}},
+            cache={"pinned": [{"file": str(folder / "rules.txt")}]},
+        )
+        secrets = {"ASCEND_SERVING_API_KEYS_FILE": str(folder / "keys"), "VLLM_API_KEY": "operator"}
+        switches = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_RESPONSES_API_STORE": "1"}
+        with serving(command, folder / "log", env=os.environ | secrets | switches) as url:
+            yield url
+        assert not any(key in (folder / "log").read_text() for key in KEYS.values())
+
+    @pytest.fixture
+    def gold(self, url):
+        return client_for(url, KEYS["gold"])
+
+    @pytest.fixture
+    def free(self, url):
+        yield client_for(url, KEYS["free"])
+        wait_for(lambda: metric(url, "vllm:num_requests_running") + waiting(url) == 0)
+
+    def test_the_first_request_finds_the_pin_and_answers_as_without_it(self, gold, url):
+        messages = [{"role": "system", "content": RULES}, {"role": "user", "content": "Hello?"}]
+        cached, cold = (
+            gold.chat.completions.create(
+                model=REAL_MODEL, messages=messages, max_tokens=16, temperature=0, extra_body=extra
+            )
+            for extra in ({}, {"cache_salt": "shares nothing"})
+        )
+        pinned = metric(url, "ascend_serving:pinned_tokens")
+        assert cached.usage.prompt_tokens_details.cached_tokens == pinned >= 128
+        assert cold.usage.prompt_tokens_details is None
+        assert cached.choices[0].message.content == cold.choices[0].message.content
+
+    def test_a_prompt_cache_key_is_a_session(self, gold, url):
+        complete(gold, prompt="word " * 100, extra_body={"prompt_cache_key": "visit"})
+        assert metric(url, "ascend_serving:retained_tokens") == 96
+
+    def test_every_route_but_three_needs_a_key(self, url):
+        routes = httpx.get(f"{url}/openapi.json", headers={"x-api-key": "operator"}).json()["paths"]
+        wrong = {"authorization": "Bearer wrong"}
+        open_routes = {
+            path
+            for path, methods in routes.items()
+            for method in methods
+            if httpx.request(method, url + path, headers=wrong).status_code != 401
+        }
+        assert "/invocations" in routes and open_routes == {"/health", "/ping", "/metrics"}
+
+    def test_an_urgent_request_displaces_one_that_then_finishes_unchanged(self, gold, free, url):
+        options = {"max_tokens": 50, "temperature": 0, "extra_body": {"ignore_eos": True}}
+        expected = complete(free, **options).choices[0].text
+        before = metric(url, "ascend_serving:preemptions_total")
+        streams = [complete(free, stream=True, **options) for _ in range(2)]
+        assert complete(gold, extra_body={"priority": 9}).choices
+        assert metric(url, "ascend_serving:preemptions_total") == before + 1
+        assert ["".join(part.choices[0].text for part in s) for s in streams] == [expected] * 2
+
+    def test_a_key_decides_the_tenant_and_its_quota_covers_every_sample_and_route(
+        self, gold, free, url, capsys
+    ):
+        claims = {"priority": 9, "vllm_xargs": {"tenant": "gold", "ttft_ms": 1}}
+        with ThreadPoolExecutor() as threads, complete(free, n=2, **ENDLESS):
+            queued = threads.submit(complete, free, n=2, user="gold", extra_body=claims)
+            wait_for(lambda: waiting(url) == 2)
+            body = {
+                "messages": [{"role": "user", "content": "Hi"}],
+                "max_tokens": 2,
+                "model": REAL_MODEL,
+            }
+            for route in ("/invocations", "/v1/chat/completions", "/v1/messages"):
+                reply = httpx.post(url + route, json=body, headers={"x-api-key": KEYS["free"]})
+                assert (reply.status_code, "max_queued" in reply.text) == (429, True), route
+
+            shown = {}
+            for name, key in KEYS.items():
+                assert main(["status", "--url", url, "--api-key", key]) == 0
+                shown[name] = capsys.readouterr().out
+            assert "tenant_quota" in shown["free"] and "cmpl-" in shown["free"]
+            assert "free" not in shown["gold"] and "secret" not in shown["free"]
+        assert len(queued.result().choices) == 2
+
+    def test_a_key_caps_the_priority(self, gold, free, url):
+        before = metric(url, "ascend_serving:preemptions_total")
+        with ThreadPoolExecutor() as threads, complete(gold, n=2, **ENDLESS):
+            wait_for(lambda: engine(url)["running"] == 2)
+            answer = threads.submit(complete, free, extra_body={"priority": 9})
+            wait_for(lambda: answer.done() or engine(url)["requests"])
+            assert [request["tenant"] for request in engine(url)["requests"]] == ["free"]
+        assert answer.result().usage.completion_tokens > 0
+        assert metric(url, "ascend_serving:preemptions_total") == before
+
+    def test_each_sample_carries_the_priority(self, gold, free, url):
+        with complete(free, n=2, **ENDLESS):
+            wait_for(lambda: engine(url)["running"] == 2)
+            urgent = ENDLESS | {"extra_body": {"ignore_eos": True, "priority": 9}}
+            with complete(gold, n=2, **urgent):
+                wait_for(lambda: len(engine(url)["requests"]) == 2)
+                wait_for(lambda: {r["tenant"] for r in engine(url)["requests"]} == {"free"}, 10)
+                assert engine(url)["running"] == 2
+
+    def test_the_most_claims_allowed_do_not_lose_the_tenant(self, free, url):
+        def ended():
+            return {name: t["met"] + t["missed"] for name, t in engine(url)["tenants"].items()}
+
+        before, claims = ended(), {"vllm_xargs": {f"key{i}": i for i in range(256)}}
+        complete(free, extra_body=claims)
+        assert ended() == before | {"free": before["free"] + 1}
+        with pytest.raises(openai.BadRequestError, match="this tenant's max_queued is 2"):
+            complete(free, n=3, extra_body=claims)
+
+    def test_a_stored_response_is_its_tenants_own(self, gold, free, url):
+        def respond(client, **options):
+            options = {"input": "A secret", "max_output_tokens": 2} | options
+            return client.responses.create(model=REAL_MODEL, **options)
+
+        done = respond(gold)
+        endless = {"max_output_tokens": 900, "extra_body": {"ignore_eos": True}}
+        with respond(gold, background=True, stream=True, **endless) as events:
+            running = next(events).response
+        for theirs in (done.id, running.id):
+            for attempt in (
+                partial(free.responses.retrieve, theirs),
+                partial(free.responses.retrieve, theirs, stream=True),
+                partial(free.responses.cancel, theirs),
+                partial(respond, free, previous_response_id=theirs),
+                partial(respond, free, extra_body={"request_id": theirs}),
+            ):
+                with pytest.raises(openai.NotFoundError):
+                    attempt()
+        assert gold.responses.cancel(running.id).status == "cancelled"
+        assert respond(gold, previous_response_id=done.id).previous_response_id == done.id
+        for reader in (gold, client_for(url, "operator")):
+            assert reader.responses.retrieve(done.id).output == done.output
+
+    def test_only_the_operators_key_opens_the_operators_routes(self, gold, url):
+        def status(path, key):
+            return httpx.post(url + path, json={}, headers={"x-api-key": key}).status_code
+
+        for path in ("/pause", "/pause/", "/scale_elastic_ep", "/collective_rpc", "/v1/unknown"):
+            assert status(path, KEYS["gold"]) == 403, path
+        with complete(gold, **ENDLESS) as stream:
+            assert status("/pause?clear_cache=false", "operator") == 200
+            assert list(stream)[-1].choices[0].finish_reason == "abort"
+        assert status("/resume", "operator") == 200
+
+    @pytest.mark.parametrize(
+        ("body", "status"),
+        [
+            (b" " * (65 << 20), 413),
+            (b"[" * 100_000, 400),
+            (b'{"prompt": "\xff"}', 400),
+            (b"[null]", 400),
+        ],
+        ids=["large", "deep", "not text", "not an object"],
+    )
+    def test_bodies_past_the_limits(self, url, body, status):
+        headers = {"x-api-key": KEYS["gold"], "content-type": "application/json"}
+        reply = httpx.post(f"{url}/v1/completions", content=body, headers=headers)
+        assert reply.status_code == status and "The body" in reply.json()["error"]["message"]
+
+    def test_the_dashboard_and_alerts_use_series_that_exist(self, url):
+        exposed = {line.split("{")[0] for line in httpx.get(f"{url}/metrics").text.splitlines()}
+        used = {name for query in queries() for name in metric_names(query)}
+        assert len(used) > 15 and used <= exposed
+
+
+def test_wfq_lets_a_quiet_user_past_a_flood(tmp_path):
+    flags = [
+        "--scheduling-policy",
+        "wfq",
+        "--priority-weights",
+        "user_a:3,user_b:1",
+        "--max-num-seqs",
+        "1",
+    ]
+    with serving([*SERVE, *flags], tmp_path / "log") as url, ThreadPoolExecutor(32) as threads:
+        client = client_for(url, "none")
+
+        def ended(**who):
+            complete(client, max_tokens=8, temperature=0, **who)
+            return time.monotonic()
+
+        with complete(client, user="user_a", **ENDLESS):
+            flood = [threads.submit(ended, user="user_a") for _ in range(20)]
+            wait_for(lambda: waiting(url) == 20)
+            header = {"x-gateway-inference-fairness-id": "user_b"}
+            quiet = threads.submit(ended, user="user_a", extra_headers=header)
+            wait_for(lambda: waiting(url) == 21)
+        assert sum(each.result() < quiet.result() for each in flood) <= 2
+        assert metric(url, 'ascend_serving:requests_met_total{engine="0",tenant="user_b"') == 1

@@ -1,0 +1,10 @@
+import pytest
+
+from tests.support.against_vllm import run_once
+
+MORE = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(15, 120)]
+
+
+@pytest.mark.parametrize("seed", [*range(15), *MORE])
+def test_whatever_vllm_finishes_we_finish_with_no_idle_step_or_leak(seed):
+    assert run_once(seed)["steps"] > 0

@@ -1,0 +1,139 @@
+"""`simulate`, `plan` and their files, as a user runs them."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from ascend_serving.bench.profile import fit_profile, read_profile, shipped_profiles
+from ascend_serving.cli.check import check_line
+from ascend_serving.cli.main import COMMANDS, main
+from ascend_serving.cli.status import MEANINGS
+from ascend_serving.ops.device import Device
+from ascend_serving.scheduler.admission.reason import Reason
+from ascend_serving.scheduler.cost.model import Work
+from tests.unit.test_policy_parts import steps
+
+TARGET = ["--ttft-ms", "2000", "--tpot-ms", "50"]
+
+
+@pytest.fixture(autouse=True)
+def keep_environment(monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+
+
+def test_help_imports_no_heavy_package():
+    program = f"""
+import contextlib, sys
+from ascend_serving.cli.main import main
+for command in {list(COMMANDS)}:
+    with contextlib.suppress(SystemExit):
+        main([command, "--help"])
+sys.exit(str(set(sys.modules) & {{"torch", "vllm", "pandas", "matplotlib"}} or ""))
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.stdout.count("usage:"), done.stderr.strip()) == (len(COMMANDS), "")
+
+
+def test_simulate_compares_runs_by_class_and_users_text_stays_text(tmp_path, capsys):
+    saved, page = tmp_path / "runs.json", tmp_path / "page.html"
+    words = "simulate --requests 30 --output-scale 0.2 --rate 5,20 --against vllm:512,static"
+    words += " --tenant-mix <i>[/a]:3,b:1 --priority-mix 0:4,9:1 --additional-config @saas"
+    assert main([*words.split(), "--label", "<script>$x$", "--output", str(saved)]) == 0
+    assert "<i>[/a]" in capsys.readouterr().out
+    reports = json.loads(saved.read_text())
+    assert [report["label"] for report in reports[::2]] == ["<script>$x$", "vllm:512", "static"]
+    assert all(report["completed"] == 30 and "simulated" in report["source"] for report in reports)
+    assert sum(part["requests"] for part in reports[0]["classes"]) == 2 * 30
+
+    assert main(["simulate", "--requests", "5", "--compare", str(saved), "--html", str(page)]) == 0
+    html = page.read_text()
+    assert html.count("<svg") == 4 and "&lt;script&gt;" in html
+    assert (
+        "<script" not in html
+        and "<i>" not in html
+        and "src=" not in html
+        and "mathdefault" not in html
+    )
+
+
+@pytest.mark.slow
+def test_plan_gives_a_launch_line_that_passes(qwen, capsys):
+    words = ["plan", "--requests", "30", "--output-scale", "0.05", "--rate", "60", "--json"]
+    words += ["--profile", "70b-8xh200"]
+    assert main([*words, *TARGET, "--model", qwen, "--max-model-len", "20000"]) == 0
+    (plan,) = json.loads(capsys.readouterr().out)["plans"]
+    assert (
+        (plan["replicas"] - 1) * plan["rate_per_replica"]
+        < 60
+        <= plan["replicas"] * plan["rate_per_replica"]
+    )
+    assert plan["attainment"] >= 0.9 and plan["one_replica_must_shed"] > 0.3
+    checked = check_line(shlex.split(plan["launch_line"])[2:], Device.NPU)
+    assert (checked["errors"], checked["tpot_ms"]) == ([], 50)
+    assert (checked["tensor_parallel_size"], checked["prefix_caching"]) == (8, True)
+
+
+def test_a_simulation_looks_up_no_model(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert main(["simulate", "--requests", "2", "--tokenizer", "nobody/nothing"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("simulate missing.csv", "Cannot read missing.csv"),
+        ("simulate --profile nothing", "8b-910b"),
+        ("plan --requests 30", "needs a target"),
+    ],
+)
+def test_bad_input_is_named(words, cause, capsys):
+    assert main(words.split()) == 2
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", shipped_profiles())
+def test_a_fit_recovers_each_shipped_profile(name):
+    true = read_profile(name)
+    timed = [(work, true.seconds(work) * noise) for work, noise in steps(300)]
+    fitted = fit_profile(timed, name="", source="", kv_tokens=1024, block_size=16)
+    assert max(abs(fitted.seconds(work) / true.seconds(work) - 1) for work, _ in timed) < 0.12
+
+
+def test_a_fit_finds_the_floor_of_an_eager_device():
+    true = read_profile("8b-910b").model_copy(update={"prefill_floor_ms": 80})
+    timed = [(work, true.seconds(work) * noise) for work, noise in steps(300)]
+    fitted = fit_profile(timed, name="", source="", kv_tokens=1024, block_size=16)
+    assert fitted.prefill_floor_ms == pytest.approx(80, rel=0.05)
+
+
+def test_a_pause_does_not_slow_the_fitted_device():
+    true = read_profile("8b-910b")
+    timed = [(work, true.seconds(work) * noise) for work, noise in steps(300)]
+    paused = [(timed[0][0], 60.0), *timed]
+    fitted = fit_profile(paused, name="", source="", kv_tokens=1024, block_size=16)
+    total = sum(fitted.seconds(work) for work, _ in timed)
+    assert total == pytest.approx(sum(seconds for _, seconds in timed), rel=0.01)
+    assert fitted.noise < 0.05
+
+
+def test_a_fit_gets_the_busy_steps_right_where_no_profile_is_exact():
+    # On the CPU, each further decode costs less than the one before.
+    timed = [
+        (Work(decodes=count), 0.04 + 0.03 * count**0.5)
+        for count in range(1, 17)
+        for _ in range(64 // count)
+    ]
+    fitted = fit_profile(
+        [*timed, (Work(prefill=100), 0.3)], name="", source="", kv_tokens=1024, block_size=16
+    )
+    waited = sum(work.decodes * seconds for work, seconds in timed)
+    predicted = sum(work.decodes * fitted.seconds(work) for work, _ in timed)
+    assert predicted == pytest.approx(waited, rel=0.005)
+
+
+def test_status_explains_every_reason():
+    assert set(MEANINGS) == {*Reason, "input"}
