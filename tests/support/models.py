@@ -1,8 +1,23 @@
 """The real test model, and tiny Qwen models made on the spot."""
 
 import json
+from functools import cache
+from pathlib import Path
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@cache
+def real_model():
+    """Its folder, fetched file by file, since some mirrors of the hub cannot serve a snapshot."""
+    from huggingface_hub import hf_hub_download, list_repo_files
+
+    files = [
+        hf_hub_download(REAL_MODEL, name)
+        for name in list_repo_files(REAL_MODEL)
+        if name.endswith((".json", ".txt", ".safetensors")) and "/" not in name
+    ]
+    return str(Path(files[0]).parent)
 
 
 def write_config(folder, family="Qwen2", **changes):
@@ -33,3 +48,7 @@ def write_model(folder, family, **changes):
     config = AutoConfig.from_pretrained(write_config(folder, family, **changes))
     AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder)
     return str(folder)
+
+
+if __name__ == "__main__":
+    print(real_model())
