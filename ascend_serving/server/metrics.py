@@ -1,15 +1,14 @@
 """Our series on vLLM's /metrics."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from prometheus_client import REGISTRY
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
-from ascend_serving.engine.compat import seams
+from ascend_serving.engine.compat.recording import COLLECT_FROM_PROCESSES
 from ascend_serving.scheduler.admission.overload import Refusal
 from ascend_serving.scheduler.admission.reason import Reason
 
@@ -47,10 +46,7 @@ class EngineMetrics(Collector):
     def register(self) -> None:
         REGISTRY.register(self)
         if "PROMETHEUS_MULTIPROC_DIR" in os.environ:  # several API processes: a registry apart
-
-            @seams.wrap(MultiProcessCollector, "collect")
-            def _(original: Any, collector: Any) -> Iterable[Metric]:
-                return [*original(collector), *self.collect()]
+            COLLECT_FROM_PROCESSES.wrap(lambda original, it: [*original(it), *self.collect()])
 
     def collect(self) -> Iterator[Metric]:
         labels = {name: str(value) for name, value in self._summary.items() if value is not None}

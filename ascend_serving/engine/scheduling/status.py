@@ -13,7 +13,7 @@ from dataclasses import asdict
 from itertools import islice
 from typing import Any
 
-from ascend_serving.engine.compat import seams
+from ascend_serving.engine.compat.recording import add_engine_method, call_every_engine
 
 _STATUS, _STEPS = "ascend_serving_status", "ascend_serving_steps"
 _REQUESTS_LISTED = 20
@@ -21,11 +21,8 @@ _RECENT_STEPS = 64
 
 
 def install() -> None:
-    from vllm.v1.engine.core import EngineCore
-
-    # vLLM matches a call's arguments to named parameters.
-    setattr(EngineCore, _STATUS, lambda core, tenant, id_: describe(core.scheduler, tenant, id_))
-    setattr(EngineCore, _STEPS, lambda core: _steps(core.scheduler))
+    add_engine_method(_STATUS, lambda core, tenant, id_: describe(core.scheduler, tenant, id_))
+    add_engine_method(_STEPS, lambda core: _steps(core.scheduler))
     if parent := multiprocessing.parent_process():
         threading.Thread(target=_stop_after, args=(parent,), daemon=True).start()
 
@@ -45,11 +42,13 @@ def describe(scheduler: Any, tenant: str | None = None, request_id: str = "") ->
     listed = (
         job for job in policy.waiting if tenant in (None, job.tenant) and request_id in job.id
     )
+    # vLLM keeps requests whose input is not ready in queues of their own.
+    not_ready = scheduler.get_request_counts()[1] - len(scheduler.waiting)
     cache = scheduler.cache.figures()
     evicted = cache.get("evicted_tokens", {})
     return {
         "running": len(scheduler.running),
-        "waiting": waiting | {"input": waiting.get("input", 0) + len(scheduler.skipped_waiting)},
+        "waiting": waiting | {"input": waiting.get("input", 0) + not_ready},
         "limit": policy.limit.value if policy.waiting else None,
         "overloaded": policy.demand.overloaded,
         "queued_tokens": policy.backlog.tokens,
@@ -94,7 +93,7 @@ def _steps(scheduler: Any) -> dict[str, Any]:
 
 async def read_status(client: Any, tenant: str | None = None, request_id: str = "") -> list[Any]:
     """One status for each data-parallel engine."""
-    return await seams.call_every_engine(client.engine_core, _STATUS, tenant, request_id)
+    return await call_every_engine(client, _STATUS, tenant, request_id)
 
 
 async def read_steps(client: Any) -> dict[str, Any]:

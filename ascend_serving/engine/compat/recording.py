@@ -1,0 +1,28 @@
+"""What the status, the metrics and the request log need of vLLM."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from ascend_serving.engine.compat.symbol import Symbol
+
+ENGINE_CORE = Symbol("vllm.v1.engine.core:EngineCore")
+CALL_ONE_ENGINE = Symbol(
+    "vllm.v1.engine.core_client:AsyncMPClient._call_utility_async(self, method, engine=)"
+)
+COLLECT_FROM_PROCESSES = Symbol(
+    "prometheus_client.multiprocess:MultiProcessCollector.collect(self)"
+)
+
+
+def add_engine_method(name: str, method: Callable[..., Any]) -> None:
+    """The API process can call it by name. vLLM matches the arguments to named parameters."""
+    setattr(ENGINE_CORE.get(), name, method)
+
+
+async def call_every_engine(engine_client: Any, method: str, *args: Any) -> list[Any]:
+    """vLLM's own call returns only the first data-parallel engine's answer."""
+    client, call = engine_client.engine_core, CALL_ONE_ENGINE.get()
+    return await asyncio.gather(
+        *(call(client, method, *args, engine=e) for e in client.core_engines)
+    )
