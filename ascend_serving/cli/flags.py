@@ -68,28 +68,27 @@ def prepare_for_reading() -> None:
 
 def parse_line(line: list[str], **defaults: int) -> argparse.Namespace:
     import yaml
-    from vllm.entrypoints.openai.cli_args import make_arg_parser, validate_parsed_serve_args
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    from ascend_serving.engine.compat import seams
+    from ascend_serving.engine.compat import commands
 
     class Parser(FlexibleArgumentParser):
         def error(self, message: str) -> NoReturn:
             raise LaunchError(message.removeprefix("argument --additional-config: "))
 
-    parser = make_arg_parser(Parser(prog="ascend-serving serve"))
-    parser.set_defaults(our_command=True, **defaults)
+    parser = commands.MAKE_ARG_PARSER.get()(Parser(prog="ascend-serving serve"))
+    parser.set_defaults(our_command=True, subparser="serve", **defaults)
     old = parser.add_argument_group("OldFlags", "Flags that vLLM has removed.")
     old.add_argument("--preemption-mode", metavar="{recompute,swap}")
     old.add_argument("--swap-space", metavar="GIB")
     old.add_argument("--num-scheduler-steps", type=int)
     old.add_argument("--priority-weights", metavar="NAME:WEIGHT,...")
-    policy = seams.option(parser, "--scheduling-policy")
+    policy = commands.flag_actions(parser)["--scheduling-policy"]
     policy.type, policy.choices = str.lower, [*policy.choices, "wfq"]
 
     try:
         args = parser.parse_args(line)
-        validate_parsed_serve_args(args)
+        commands.VALIDATE_SERVE_ARGS.get()(args)
     except LaunchError:
         raise
     except (OSError, TypeError, ValueError, AssertionError, yaml.YAMLError) as error:
