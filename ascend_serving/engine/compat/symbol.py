@@ -1,5 +1,6 @@
 """A name in vLLM that we patch, that is private, or that differs between versions."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -87,6 +88,9 @@ class _Spelling:
             owner = self.owner()
         except (ImportError, AttributeError):
             return _ABSENT
+        if hasattr(owner, "__path__") and not hasattr(owner, self.name):
+            with contextlib.suppress(ImportError):  # as `from package import module` does
+                import_module(str(self))
         if not hasattr(owner, self.name):
             return None if _instances_have(owner, self.name) else _ABSENT
         declared = inspect.getattr_static(owner, self.name, None) or getattr(owner, self.name)

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.logger import init_logger
 
-from ascend_serving.engine.compat import seams
+from ascend_serving.engine.compat.launch import KV_CACHE_CONFIGS
 from ascend_serving.engine.launch.resolved import launch_of
 
 logger = init_logger("vllm.ascend_serving")
@@ -14,9 +14,7 @@ _ADVICE = " Try increasing"
 
 
 def install() -> None:
-    from vllm.v1.engine import core
-
-    seams.wrap(core, "get_kv_cache_configs")(_get_kv_cache_configs)
+    KV_CACHE_CONFIGS.wrap(_get_kv_cache_configs)
 
 
 def _get_kv_cache_configs(original: Any, config: Any, *args: Any, **kwargs: Any) -> Any:

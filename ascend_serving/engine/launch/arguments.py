@@ -1,7 +1,6 @@
 """Between vLLM's `EngineArgs` and our launch rules: read the line, then write what was derived."""
 
 import copy
-import dataclasses
 import os
 from typing import Any
 
@@ -14,17 +13,13 @@ from ascend_serving.config.launch import Launch
 from ascend_serving.config.launch_line import LaunchLine
 from ascend_serving.config.scheduler_choice import OUR_SCHEDULER
 from ascend_serving.config.schema import is_ours
+from ascend_serving.engine.compat.launch import policy_flags
 from ascend_serving.engine.launch.checkpoint import read_model
 from ascend_serving.ops.device import Device
 
 NPU_BLOCK_SIZE = 128
 # vLLM's default budget and seats for a server on a card under 70 GiB, for checking from elsewhere.
 ACCELERATOR_DEFAULTS = (2048, 256)
-_SCHEDULER_FLAGS = (
-    "long_prefill_token_threshold",
-    "max_num_partial_prefills",
-    "max_long_partial_prefills",
-)
 
 
 def read_line(args: Any, device: Device, usage: UsageContext | None) -> LaunchLine:
@@ -48,8 +43,8 @@ def read_line(args: Any, device: Device, usage: UsageContext | None) -> LaunchLi
         scheduling_policy=args.scheduling_policy,
         scheduler_flags=tuple(
             "--" + name.replace("_", "-")
-            for name in _SCHEDULER_FLAGS
-            if getattr(args, name) != getattr(type(args), name)
+            for name, default in policy_flags(args).items()
+            if getattr(args, name) != default
         ),
         old_flags=getattr(args, "old_flags", {}),
         key_tenants=tuple(dict.fromkeys(read_tenant_keys().values())),
@@ -138,9 +133,7 @@ def apply_launch(args: Any, line: LaunchLine, launch: Launch) -> Any:
     args.enable_chunked_prefill = None
     args.max_num_seqs = launch.seats
     args.max_num_batched_tokens = launch.buffer_tokens
-    for field in dataclasses.fields(args):
-        if field.name in _SCHEDULER_FLAGS:
-            setattr(args, field.name, field.default)
+    vars(args).update(policy_flags(args))
     # vllm-ascend picks the block size, except where vLLM neither chunks nor caches prefixes.
     picked = line.model.can_chunk or line.caches_prefixes(launch.prefix_caching)
     if line.device is Device.NPU and args.block_size is None and not picked:

@@ -4,12 +4,12 @@ from itertools import takewhile
 from typing import Any
 
 from ascend_serving.config.schema import Pin
+from ascend_serving.engine.compat.launch import LOAD_CHAT_TEMPLATE
 
 
 def chat_prefix(args: Any, model_config: Any, pin: Pin) -> list[int]:
     """Templates only render whole chats, so take what two different ones have in common."""
     from jinja2 import TemplateError
-    from vllm.entrypoints.chat_utils import load_chat_template
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionToolsParam
     from vllm.tokenizers import cached_tokenizer_from_config
 
@@ -23,7 +23,7 @@ def chat_prefix(args: Any, model_config: Any, pin: Pin) -> list[int]:
         return tokenizer.apply_chat_template(
             [*messages, {"role": role, "content": content}],
             tools=tools or None,
-            chat_template=load_chat_template(template),
+            chat_template=LOAD_CHAT_TEMPLATE.get()(template),
             tokenize=True,
             return_dict=False,
             **(options or {}),

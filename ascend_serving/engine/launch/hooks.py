@@ -9,11 +9,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
 
-from vllm.engine.arg_utils import EngineArgs
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
-from vllm.utils.argparse_utils import FlexibleArgumentParser
-from vllm.v1.engine.input_processor import InputProcessor
+from vllm.usage.usage_lib import UsageContext
 
 from ascend_serving.config.api_keys import has_tenant_keys, read_tenant_keys
 from ascend_serving.config.errors import LaunchError
@@ -21,7 +19,8 @@ from ascend_serving.config.launch import resolve
 from ascend_serving.config.notices import stray_keys
 from ascend_serving.config.schema import SCHEDULER, is_ours
 from ascend_serving.config.source import read_additional_config, read_data
-from ascend_serving.engine.compat import seams
+from ascend_serving.engine.compat import check
+from ascend_serving.engine.compat import launch as compat
 from ascend_serving.engine.inputs import caller, guards
 from ascend_serving.engine.kv import cache_size
 from ascend_serving.engine.launch.arguments import apply_launch, read_line
@@ -42,25 +41,30 @@ old_keywords: ContextVar[dict[str, Any] | None] = ContextVar("old_keywords", def
 
 
 def install() -> None:
-    seams.wrap(EngineArgs, "add_cli_args")(_add_cli_args)
-    seams.wrap(FlexibleArgumentParser, "load_config_file")(_load_config_file)
-    seams.wrap(EngineArgs, "from_cli_args")(_from_cli_args)
-    seams.wrap(EngineArgs, "create_engine_config")(_create_engine_config)
-    seams.wrap(InputProcessor, "process_inputs")(caller.process_inputs)
-    seams.on_request_params(caller.validate_params)
+    compat.ADD_CLI_ARGS.wrap(_add_cli_args)
+    compat.LOAD_CONFIG_FILE.wrap(_load_config_file)
+    compat.FROM_CLI_ARGS.wrap(_from_cli_args)
+    compat.CREATE_ENGINE_CONFIG.wrap(_create_engine_config)
+    compat.PROCESS_INPUTS.wrap(caller.process_inputs)
+    compat.VALIDATE_PARAMS.wrap(_validate_params)
     guards.install()
     worker.install()
     cache_size.install()
 
 
-def _add_cli_args(original: Any, parser: Any) -> Any:
+def _validate_params(original: Any, processor: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
+    caller.validate_params(processor.vllm_config, params)
+    return original(processor, params, *args, **kwargs)
+
+
+def _add_cli_args(original: Any, parser: Any, *args: Any, **kwargs: Any) -> Any:
     if current_platform.is_unspecified():  # vLLM would fail next, without the cause
         try:
             select_device()
         except DeviceError as error:
             parser.exit(2, f"{error}\n")
-    parser = original(parser)
-    seams.option(parser, "--additional-config").type = _additional_config
+    parser = original(parser, *args, **kwargs)
+    compat.option(parser, "--additional-config").type = _additional_config
     return parser
 
 
@@ -71,9 +75,11 @@ def _additional_config(value: str) -> dict[str, Any]:
         raise argparse.ArgumentTypeError(" ".join(error.problems)) from None
 
 
-def _load_config_file(original: Any, parser: Any, file_path: str) -> list[str]:
+def _load_config_file(
+    original: Any, parser: Any, file_path: str, *args: Any, **kwargs: Any
+) -> list[str]:
     """vLLM's reader of `--config` takes the tenant 010 for 8, so read our keys there again."""
-    words: list[str] = original(parser, file_path)
+    words: list[str] = original(parser, file_path, *args, **kwargs)
     for place, (flag, value) in enumerate(pairwise(words), 1):
         if flag.replace("_", "-") == "--additional-config" and SCHEDULER in value:
             try:
@@ -84,9 +90,11 @@ def _load_config_file(original: Any, parser: Any, file_path: str) -> list[str]:
     return words
 
 
-def _from_cli_args(original: Any, cls: type, namespace: argparse.Namespace) -> Any:
+def _from_cli_args(
+    original: Any, cls: type, namespace: argparse.Namespace, *more: Any, **kwargs: Any
+) -> Any:
     try:
-        args = original(cls, namespace)
+        args = original(cls, namespace, *more, **kwargs)
     except (OSError, ValueError) as error:  # offline, vLLM looks the model up here
         if getattr(namespace, "our_command", False):
             raise cannot_set_up(namespace.model, error) from None
@@ -158,7 +166,7 @@ def _create_engine_config(
             for warning in stray_keys(_top_level(args)):
                 logger.warning("%s", warning)
             return original(args, usage_context, *more, **kwargs)
-        seams.check()
+        _check_vllm(usage_context)
         switched_off()  # refuses a bad value before any weights load
         choice = _serving_device()
         line = read_line(args, choice.device, usage_context)
@@ -176,6 +184,19 @@ def _create_engine_config(
     for warning in launch.warnings:
         logger.warning("%s", warning)
     return config
+
+
+def _check_vllm(usage: UsageContext | None) -> None:
+    # vllm-ascend rebinds vLLM's scheduler here, and the check imports its subclasses.
+    current_platform.pre_register_and_update()
+    used = {
+        check.Part.ENGINE: True,
+        check.Part.SERVER: usage is UsageContext.OPENAI_API_SERVER,
+        check.Part.ASCEND: current_platform.device_type == Device.NPU.value,
+    }
+    check.require([part for part, is_used in used.items() if is_used])
+    if warning := check.untested_warning():
+        logger.warning_once("%s", warning)
 
 
 def _serving_device() -> Choice:

@@ -1,0 +1,85 @@
+"""Whether the installed vLLM has all that we use: this package's symbols, and our imports."""
+
+import ast
+import pkgutil
+from collections.abc import Collection, Iterator
+from enum import Enum
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+
+from packaging.version import Version
+
+import ascend_serving
+from ascend_serving.config.errors import LaunchError
+from ascend_serving.engine import compat
+from ascend_serving.engine.compat.symbol import Symbol
+
+TESTED = ("0.23", "0.30", "0.35")
+_ROOT = Path(ascend_serving.__file__).parent
+
+
+class Part(Enum):
+    """What only some launches use: its modules in this package, and the code that uses them."""
+
+    ENGINE = (), ("engine",)
+    SERVER = ("server", "recording"), ("server",)
+    CPU = ("cpu",), ("engine/cpu",)
+    ASCEND = ("ascend",), ()
+    EMULATION = ("emulation",), ("engine/emulation",)
+    COMMANDS = ("commands", "simulation"), ("bench", "cli")
+
+
+def problems(parts: Collection[Part]) -> list[str]:
+    found = (symbol.problem() for part in parts for symbol in symbols(part))
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def require(parts: Collection[Part]) -> None:
+    if found := problems(parts):
+        raise LaunchError(
+            f"ascend-serving cannot run on vLLM {version('vllm')}: {'; '.join(found)}. "
+            f"Install vLLM {_tested()}, or launch without our keys."
+        )
+
+
+def untested_warning() -> str | None:
+    installed = Version(version("vllm"))
+    if f"{installed.major}.{installed.minor}" in TESTED:
+        return None
+    return (
+        f"vLLM {installed} has every name that ascend-serving uses, but only {_tested('and')} "
+        "are tested."
+    )
+
+
+def _tested(conjunction: str = "or") -> str:
+    return f"{', '.join(TESTED[:-1])} {conjunction} {TESTED[-1]}"
+
+
+def symbols(part: Part) -> Iterator[Symbol]:
+    for module in pkgutil.iter_modules(compat.__path__):
+        if _part_of_module(module.name) is part:
+            values = vars(import_module(f"{compat.__name__}.{module.name}")).values()
+            yield from (value for value in values if isinstance(value, Symbol))
+    for folder in part.value[1]:
+        for file in sorted((_ROOT / folder).rglob("*.py")):
+            if _part_of_file(file) is part:
+                yield from _imports(file)
+
+
+def _part_of_module(name: str) -> Part:
+    return next((part for part in Part if name.startswith(part.value[0])), Part.ENGINE)
+
+
+def _part_of_file(file: Path) -> Part | None:
+    if file.parent == Path(compat.__file__).parent:
+        return None  # it imports what only some versions have
+    homes = {_ROOT / folder: part for part in Part for folder in part.value[1]}
+    return next(homes[folder] for folder in file.parents if folder in homes)
+
+
+def _imports(file: Path) -> Iterator[Symbol]:
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.ImportFrom) and (node.module or "").split(".")[0] == "vllm":
+            yield from (Symbol(f"{node.module}:{alias.name}") for alias in node.names)
