@@ -31,6 +31,7 @@ class Job:
     lora: int | None = None
     tenant: str = EVERYONE_ELSE
     urgency: float = 0  # higher goes first
+    background: bool = False  # it uses only what the others leave
     # The jobs of one API call, one for each prompt and sample, queue or are refused together.
     call: str | None = None
     call_size: int = 1

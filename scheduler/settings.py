@@ -35,7 +35,11 @@ class Tenant:
     max_queued: float = math.inf
     target: Target | None = None
     max_gap: float = math.inf
+    urgency: float = 0  # of a request that names no priority
     max_urgency: float = 0  # where an API key names the tenant
+    background: bool = False
+    max_wait: float | None = None  # in place of the queue's
+    tokens_per_minute: float = math.inf  # the server keeps this limit
 
 
 _UNLISTED = Tenant()
@@ -67,6 +71,10 @@ class Settings:
 
     def target_of(self, name: str) -> Target:
         return self.tenant(name).target or self.target
+
+    def urgency_of(self, name: str, priority: int) -> float:
+        """vLLM cannot tell a priority of 0 from none, so both get the tenant's."""
+        return (priority if self.higher_first else -priority) or self.tenant(name).urgency
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,9 @@ _PAIR = re.compile(r"\s*(.{1,256}?)\s*[:=\uff1a]\s*(\d+\.?\d*|\.\d+)\s*")
 
 
 def policy_name(line: LaunchLine, keys: SchedulerKeys) -> PolicyName:
+    ranked = any(tenant.priority for tenant in keys.tenants.values())
+    if ranked and line.scheduling_policy == "fcfs":
+        return keys.policy or PolicyName.PRIORITY
     return keys.policy or PolicyName(line.scheduling_policy)
 
 
@@ -42,6 +45,13 @@ def class_problems(line: LaunchLine, keys: SchedulerKeys) -> Iterator[str]:
             f"--scheduling-policy is {line.scheduling_policy} but {SCHEDULER}.policy is "
             f"{keys.policy.value}. Keep one of them."
         )
+    for name, tenant in keys.tenants.items():
+        usual, most = _urgencies(keys, tenant)
+        if tenant.priority is not None and usual > most:
+            yield (
+                f"The priority of the tenant {name} is more urgent than its max_priority, "
+                f"with priority_order {keys.priority_order}. Change one of them."
+            )
     try:
         weights = _weights(line.old_flags.get(WEIGHTS))
     except LaunchError as error:
@@ -57,7 +67,6 @@ def class_problems(line: LaunchLine, keys: SchedulerKeys) -> Iterator[str]:
 
 def read_tenants(line: LaunchLine, keys: SchedulerKeys) -> dict[str, Tenant]:
     weights = _weights(line.old_flags.get(WEIGHTS))
-    sign = 1 if keys.priority_order == "higher_first" else -1
     # A tenant that has only a weight is otherwise like everyone else.
     sections = dict.fromkeys(weights, keys.tenants.get("*", TenantKeys())) | keys.tenants
     return {
@@ -67,10 +76,21 @@ def read_tenants(line: LaunchLine, keys: SchedulerKeys) -> dict[str, Tenant]:
             max_queued=section.max_queued or math.inf,
             target=target_of(section.slo) if section.slo else None,
             max_gap=max_gap_of(section.slo),
-            max_urgency=sign * (section.max_priority or 0),
+            urgency=_urgencies(keys, section)[0],
+            max_urgency=_urgencies(keys, section)[1],
+            background=section.background,
+            max_wait=section.max_wait_ms / 1000 if section.max_wait_ms else None,
+            tokens_per_minute=section.tokens_per_minute or math.inf,
         )
         for name, section in sections.items()
     }
+
+
+def _urgencies(keys: SchedulerKeys, tenant: TenantKeys) -> tuple[int, int]:
+    """That of a request which names no priority, and the most that a key's holder may ask for."""
+    sign = 1 if keys.priority_order == "higher_first" else -1
+    usual = sign * (tenant.priority or 0)
+    return usual, usual if tenant.max_priority is None else sign * tenant.max_priority
 
 
 def _weights(given: Any) -> dict[str, float]:

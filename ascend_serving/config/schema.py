@@ -44,6 +44,7 @@ def _not_boolean(value: Any) -> Any:
 
 Number = Annotated[float, BeforeValidator(_not_boolean), Field(allow_inf_nan=False)]
 Count = Annotated[int, BeforeValidator(_not_boolean), Field(ge=1, le=1 << 40)]
+Priority = Annotated[int, BeforeValidator(_not_boolean), Field(gt=-(1 << 63), lt=1 << 63)]
 Positive = Annotated[Number, Field(gt=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME, coerce_numbers_to_str=True)]
@@ -92,7 +93,11 @@ class Tenant(Section):
     max_queued: Count | None = None
     kv_share: Share | None = None
     slo: Slo | None = None
-    max_priority: Annotated[int, BeforeValidator(_not_boolean)] | None = None
+    priority: Priority | None = None
+    max_priority: Priority | None = None
+    background: bool = False
+    max_wait_ms: Positive | None = None
+    tokens_per_minute: Count | None = None
 
 
 def _pin_shorthand(value: Any) -> Any:
@@ -185,6 +190,7 @@ class RequestKeys(Section):
     session: Name | None = None
     ttft_ms: Positive | None = None
     tpot_ms: Positive | None = None
+    background: bool = False
 
 
 SectionT = TypeVar("SectionT", bound=Section)

@@ -50,8 +50,11 @@ def make_job(
     limited = request.num_prompt_tokens + request.max_tokens < max_length
     tenant = keys.tenant or EVERYONE_ELSE
     default = settings.target_of(tenant)
-    urgency = request.priority if settings.higher_first else -request.priority
-    call, _, call_size = (request.trace_headers or {}).get(_CALL_HEADER, "/1").partition("/")
+    headers = request.trace_headers or {}
+    urgency = settings.urgency_of(tenant, request.priority)
+    if _KEYS_HEADER in headers:  # the server has applied the tenant's priority, and its limit
+        urgency = request.priority if settings.higher_first else -request.priority
+    call, _, call_size = headers.get(_CALL_HEADER, "/1").partition("/")
     return Job(
         id=request.request_id,
         arrival=arrival,
@@ -65,6 +68,7 @@ def make_job(
         lora=request.lora_request.lora_int_id if request.lora_request else None,
         tenant=tenant,
         urgency=urgency if settings.policy is PolicyName.PRIORITY else 0,
+        background=keys.background or settings.tenant(tenant).background,
         call=call or None,
         call_size=int(call_size),
     )
