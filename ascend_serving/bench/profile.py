@@ -17,7 +17,7 @@ from ascend_serving.errors import UserError
 from ascend_serving.scheduler.cost.fit import Regression
 from ascend_serving.scheduler.cost.model import TILE, Work
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MAX_BYTES = 1 << 16
 _MIN_STEPS = 50
 # A step this many times too long held a compilation or a pause, which traffic will not repeat.
@@ -45,8 +45,11 @@ class Profile(BaseModel):
     # Each token uses `expert_share` of the experts, and reading all of them takes `experts_ms`.
     experts_ms: Cost = 0
     expert_share: Share = 1 / 16
+    shared_token_us: Cost = 0  # on top, for the mean of the ranks' tokens: they share the experts
     # On top, by the tokens of the step: {256: 4, 512: 9} adds 9 ms from 257 to 512 tokens.
     token_steps_ms: dict[Annotated[int, Field(ge=1)], Cost] = {}
+    draft_ms: Cost = 0  # on top, for each pass of a draft model
+    transfer_us: Cost = 0  # to fetch one token's KV from a prefill node
     tile: Annotated[int, Field(ge=1)] = 1
     noise: Share = 0.03  # the standard deviation of log(time)
     stall_share: Share = 0  # of steps, which take `stall_ms` longer
@@ -54,26 +57,42 @@ class Profile(BaseModel):
     kv_tokens: Annotated[int, Field(ge=1024, le=200_000_000)]
     block_size: Annotated[int, Field(ge=1, le=8192)]
     overlapped: bool = True
-    tensor_parallel_size: Annotated[int, Field(ge=1, le=1024)] = 1  # the cards that it stands for
+    # The deployment that it stands for. `kv_tokens` is one data-parallel rank's.
+    tensor_parallel_size: Annotated[int, Field(ge=1, le=1024)] = 1
+    data_parallel_size: Annotated[int, Field(ge=1, le=1024)] = 1
+    enable_expert_parallel: bool = False
 
-    def seconds(self, work: Work) -> float:
-        padded = -(-work.tokens // self.tile) * self.tile
+    def seconds(self, work: Work, peers: Sequence[Work] = (), drafts: int = 0) -> float:
+        """`peers` are the other ranks in lock-step. With none given, each is as busy as this."""
+        ranks = (work, *peers)
+        mean_tokens = sum(rank.tokens for rank in ranks) / len(ranks)
+        all_tokens = mean_tokens * (len(ranks) if peers else self.data_parallel_size)
         milliseconds = (
+            max(map(self._own_ms, ranks))
+            + self.experts_ms * (1 - (1 - self.expert_share) ** all_tokens)
+            + self.shared_token_us * mean_tokens / 1e3
+            + self.draft_ms * drafts
+        )
+        if any(rank.prefill for rank in ranks):
+            milliseconds = max(milliseconds + self.prefill_ms, self.prefill_floor_ms)
+        return milliseconds / 1e3
+
+    def draw(
+        self, work: Work, generator: Random, peers: Sequence[Work] = (), drafts: int = 0
+    ) -> float:
+        """One step's time, with its noise and its chance of a stall."""
+        noise = generator.lognormvariate(-(self.noise**2) / 2, self.noise)
+        stalls = self.stall_share and generator.random() < self.stall_share
+        return self.seconds(work, peers, drafts) * noise + stalls * self.stall_ms / 1e3
+
+    def _own_ms(self, work: Work) -> float:
+        padded = -(-work.tokens // self.tile) * self.tile
+        return (
             max(self.floor_ms, self.base_ms + self.token_us * padded / 1e3)
-            + self.experts_ms * (1 - (1 - self.expert_share) ** work.tokens)
             + self._stepped_ms(work.tokens)
             + self.decode_us * work.decodes / 1e3
             + (self.context_ns * work.context + self.pair_ns * work.pairs) / 1e6
         )
-        if work.prefill:
-            milliseconds = max(milliseconds + self.prefill_ms, self.prefill_floor_ms)
-        return milliseconds / 1e3
-
-    def draw(self, work: Work, generator: Random) -> float:
-        """One step's time, with its noise and its chance of a stall."""
-        seconds = self.seconds(work) * generator.lognormvariate(-(self.noise**2) / 2, self.noise)
-        stalls = self.stall_share and generator.random() < self.stall_share
-        return seconds + stalls * self.stall_ms / 1e3
 
     def _stepped_ms(self, tokens: int) -> float:
         if not (steps := self.token_steps_ms):
@@ -87,7 +106,7 @@ def shipped_profiles() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def read_profile(name: str) -> Profile:
+def read_profile(name: str, flag: str = "--profile") -> Profile:
     """A file, or the name of a shipped profile."""
     shipped = shipped_profiles()
     path = Path(name) if Path(name).is_file() else shipped.get(name.lower())
@@ -96,7 +115,7 @@ def read_profile(name: str) -> Profile:
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise UserError(f"{path} is over {_MAX_BYTES >> 10} KiB. Is it really a profile?")
-        return Profile.model_validate(read_data(path, "Check --profile."))
+        return Profile.model_validate(read_data(path, f"Check {flag}."))
     except ValidationError as error:
         faults = [f"{'.'.join(map(str, e['loc'])) or 'file'}: {e['msg']}" for e in error.errors()]
         raise UserError(f"{path} is not a valid profile. {'; '.join(faults)}.") from None

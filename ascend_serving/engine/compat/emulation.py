@@ -1,0 +1,73 @@
+"""What the emulated worker needs of vLLM, beside the names that every version has."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from ascend_serving.engine.compat.symbol import Symbol
+
+BATCH_DEFAULTS = Symbol("vllm.engine.arg_utils:EngineArgs.get_batch_defaults(cls, world_size)")
+_START_EXECUTOR = Symbol("vllm.v1.executor.uniproc_executor:UniProcExecutor._init_executor(self)")
+_JOIN_RANKS = Symbol("vllm.config:ParallelConfig.stateless_init_dp_group(self)")
+_ATTENTION_SPEC = Symbol(
+    "vllm.v1.kv_cache_interface:FullAttentionSpec", "vllm.v1.kv_cache_interface:AttentionSpec"
+)
+_LAYER_CONFIG = Symbol(
+    "vllm.v1.core.single_type_kv_cache_manager:FullAttentionManager.layer_config(cls, spec)",
+    optional=True,
+)
+_DRAFT_LENGTH = Symbol(
+    "vllm.v1.core.sched.output:SchedulerOutput.num_spec_tokens_to_schedule", optional=True
+)
+_MASKS_ARE_PADDED = Symbol(
+    "vllm.v1.core.sched.output:SchedulerOutput.has_structured_output_spec_decode", optional=True
+)
+
+
+class KVCacheAnswers:
+    """A worker's answers about its KV cache, under each version's names: one small layer."""
+
+    LAYER = "emulated"
+    cache_config: Any
+
+    def attention_spec(self) -> Any:
+        import torch
+
+        return _ATTENTION_SPEC.get()(
+            block_size=self.cache_config.block_size,
+            num_kv_heads=1,
+            head_size=1,
+            dtype=torch.float16,
+        )
+
+    def get_kv_cache_spec(self) -> dict[str, Any]:
+        return {self.LAYER: self.attention_spec()}
+
+    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+        return {self.LAYER: _LAYER_CONFIG.get()(self.attention_spec())}
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        return ["LBNHC", "LBHNC"]
+
+
+def runner_output(req_ids: list[str], **fields: Any) -> Any:
+    from vllm.v1.outputs import ModelRunnerOutput
+
+    if any(field.name == "req_id_to_index" for field in dataclasses.fields(ModelRunnerOutput)):
+        fields["req_id_to_index"] = {req_id: index for index, req_id in enumerate(req_ids)}
+    return ModelRunnerOutput(req_ids=req_ids, **fields)
+
+
+def draft_length(step: Any, configured: int) -> int:
+    """How many tokens the scheduler wants drafted after this step."""
+    return step.num_spec_tokens_to_schedule if _DRAFT_LENGTH.exists else configured
+
+
+def first_masks(step: Any, grammar: Any) -> Iterator[tuple[str, Any]]:
+    """The bitmask of each structured request's next token. Those of its drafts follow it."""
+    req_ids, masks = grammar.structured_output_request_ids, grammar.grammar_bitmask
+    row = 0
+    for req_id in req_ids:
+        yield req_id, masks[row]
+        own = 1 + len(step.scheduled_spec_decode_tokens.get(req_id, ()))
+        row += len(masks) // len(req_ids) if _MASKS_ARE_PADDED.exists else own
