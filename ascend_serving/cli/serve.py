@@ -3,7 +3,9 @@
 import errno
 import os
 import sys
+import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ascend_serving.cli.flags import command_parser, parse_line, prepare_environment, split_options
@@ -27,10 +29,12 @@ def run(argv: list[str]) -> int:
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
 
     from vllm.entrypoints.cli.serve import ServeSubcommand
-    from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
 
-    cli_env_setup()
+    from ascend_serving.engine.compat import server as compat
+
+    compat.SET_UP_ENVIRONMENT.get()()
     args = parse_line(line, shutdown_timeout=DRAIN_SECONDS)
+    compat.configure_logging(args)
     stopped_itself = _watch_server()
     try:
         ServeSubcommand.cmd(args)
@@ -48,16 +52,21 @@ def run(argv: list[str]) -> int:
 
 def _watch_server() -> Callable[[], bool]:
     """vLLM returns alike after a signal and after its engine has died."""
-    from uvicorn import Server
+    from ascend_serving.engine.compat import server as compat
 
-    from ascend_serving.engine.compat import seams
+    started, signalled = threading.Event(), threading.Event()
 
-    called = set()
-
-    def note(original: Any, *args: Any, **kwargs: Any) -> Any:
-        called.add(original.__name__)
+    def note(event: threading.Event, original: Any, *args: Any, **kwargs: Any) -> Any:
+        event.set()
         return original(*args, **kwargs)
 
-    for method in ("startup", "handle_exit"):
-        seams.wrap(Server, method)(note)
-    return lambda: called == {"startup"}
+    def stop_engine(original: Any, *args: Any, **kwargs: Any) -> Any:
+        # Only after a signal does vLLM stop its engine from another thread.
+        if threading.current_thread() is not threading.main_thread():
+            signalled.set()
+        return original(*args, **kwargs)
+
+    compat.HTTP_STARTUP.wrap(partial(note, started))
+    compat.HTTP_SIGNAL.wrap(partial(note, signalled))
+    compat.ENGINE_SHUTDOWN.wrap(stop_engine)
+    return lambda: started.is_set() and not signalled.is_set()

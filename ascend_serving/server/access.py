@@ -1,18 +1,23 @@
 """Who is calling, and whether they may."""
 
-import hashlib
+from dataclasses import replace
 from http import HTTPStatus
 from typing import Any
 
 from starlette.datastructures import Headers
 
 from ascend_serving.config.api_keys import digest, read_tenant_keys
-from ascend_serving.config.schema import MAX_NAME
-from ascend_serving.engine.inputs.caller import Caller
+from ascend_serving.engine.inputs.caller import Caller, ServiceTier, as_name
 from ascend_serving.server.audience import Audience
 from ascend_serving.server.failures import Failure
 
 _FAIRNESS_HEADER = "x-gateway-inference-fairness-id"
+# OpenAI's values, and Anthropic's `standard_only`.
+_TIERS = {
+    **dict.fromkeys(("auto", "default", "scale", "standard_only"), ServiceTier.DEFAULT),
+    "flex": ServiceTier.FLEX,
+    "priority": ServiceTier.PRIORITY,
+}
 
 
 class Access:
@@ -42,7 +47,7 @@ class Access:
                     )
                 return Caller(tenant, by_key=True)
         header = headers.get(_FAIRNESS_HEADER, "").encode("latin-1").decode(errors="replace")
-        return Caller(_name(header))
+        return Caller(as_name(header))
 
     def for_vllm(self, headers: list[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
         """The headers of an accepted request, with a key that vLLM's own check knows."""
@@ -53,12 +58,16 @@ class Access:
 
 
 def with_body(caller: Caller, fields: dict[str, Any]) -> Caller:
-    """vLLM does not pass OpenAI's `user` and `prompt_cache_key` on to the engine."""
-    tenant = caller.tenant or _name(fields.get("user"))
-    return Caller(tenant, caller.by_key, _name(fields.get("prompt_cache_key")))
-
-
-def _name(value: Any) -> str | None:
-    if not isinstance(value, str) or not value:
-        return None
-    return value if len(value) <= MAX_NAME else hashlib.sha256(value.encode()).hexdigest()
+    """vLLM does not pass OpenAI's `user`, `prompt_cache_key` and `service_tier` to the engine."""
+    tier = fields.get("service_tier")
+    if tier is not None and not (isinstance(tier, str) and tier in _TIERS):
+        raise Failure(
+            HTTPStatus.BAD_REQUEST,
+            f"service_tier is {str(tier)[:60]!r}. Give auto, default, flex or priority.",
+        )
+    return replace(
+        caller,
+        tenant=caller.tenant or as_name(fields.get("user")),
+        session=as_name(fields.get("prompt_cache_key")),
+        tier=_TIERS[tier or "auto"],
+    )

@@ -13,18 +13,26 @@ class Audience(Enum):
     OPERATOR = "operator"
 
 
-_PUBLIC = ("/health", "/ping", "/metrics")
+_PUBLIC = ("/health", "/health_generate", "/ping", "/metrics")
 _TENANTS = {
     "POST": (
         "/v1/completions",
         "/v1/completions/render",
+        "/v1/completions/derender",
         "/v1/chat/completions",
         "/v1/chat/completions/batch",
         "/v1/chat/completions/render",
+        "/v1/chat/completions/derender",
         "/v1/responses",
+        "/v1/responses/render",
         "/v1/responses/{id}/cancel",
         "/v1/messages",
         "/v1/messages/count_tokens",
+        "/v1/messages/render",
+        "/cohere/v2/chat",
+        "/cohere/v2/chat/render",
+        "/v1/decisions",
+        "/v1/systemone",
         "/v1/audio/transcriptions",
         "/v1/audio/translations",
         "/inference/v1/generate",

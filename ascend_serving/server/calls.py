@@ -5,8 +5,9 @@ failure in its own way, or not at all. So a failure is noted where the engine's 
 the call's ending is written here: the true status if nothing has been sent, else an error event.
 """
 
+import threading
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -16,16 +17,15 @@ from typing import Any
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm.logger import init_logger
-from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
-from vllm.v1.engine.parallel_sampling import ParentRequest
 
-from ascend_serving.engine.compat import seams
+from ascend_serving.engine.compat import server as compat
 from ascend_serving.engine.inputs import caller
 from ascend_serving.engine.launch.resolved import launch_of
 from ascend_serving.engine.scheduling.translate import call_header, claimed_keys, refusal_in
 from ascend_serving.scheduler.job import EVERYONE_ELSE
-from ascend_serving.server.failures import Failure, refused, rejected_by_grammar
+from ascend_serving.server.audience import route_path
+from ascend_serving.server.failures import Failure, expected, refused, rejected_by_grammar
 
 logger = init_logger("vllm.ascend_serving")
 _STOPPED = (HTTPStatus.SERVICE_UNAVAILABLE, "The engine has stopped or is stopping. Retry later.")
@@ -43,8 +43,6 @@ class _Batch:
 
 @dataclass
 class _Call:
-    # Whether a choice that ends in "abort" is a result that the operator may have asked for.
-    aborts_are_asked_for: bool = False
     failure: Failure | None = None
     batch: _Batch = field(default_factory=_Batch)
 
@@ -55,6 +53,8 @@ class _Call:
 
 
 _current: ContextVar[_Call] = ContextVar("call")
+# Set once a choice that ends in "abort" is a result that the operator may have asked for.
+aborts_are_asked_for = threading.Event()
 
 
 def _this_call() -> _Call:
@@ -72,43 +72,79 @@ def failure() -> Failure | None:
 
 
 def install() -> None:
-    seams.wrap(AsyncLLM, "generate")(_join_call)
-    seams.wrap(AsyncLLM, "encode")(_join_call)
-    seams.wrap(ParentRequest, "get_outputs")(_report_errors_at_once)
+    compat.GENERATE.wrap(_generate)
+    compat.ENCODE.wrap(_encode)
+    compat.CHECK_QUEUE_LIMITS.wrap(_note_refusal)
+    compat.GATHER_SAMPLES.wrap(_report_errors_at_once)
 
 
-def _join_call(original: Any, engine: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+def _generate(
+    original: Any, engine: Any, prompt: Any, sampling_params: Any, *args: Any, **kwargs: Any
+) -> AsyncIterator[Any]:
+    source = original(engine, prompt, sampling_params, *args, **kwargs)
+    return _join_call(source, engine, sampling_params)
+
+
+def _encode(
+    original: Any, engine: Any, prompt: Any, pooling_params: Any, *args: Any, **kwargs: Any
+) -> AsyncIterator[Any]:
+    source = original(engine, prompt, pooling_params, *args, **kwargs)
+    return _join_call(source, engine, pooling_params)
+
+
+def _join_call(source: AsyncGenerator[Any, None], engine: Any, params: Any) -> AsyncIterator[Any]:
     """A route makes all of its generators before it reads one, so the first knows their number."""
     call = _this_call()
     if call.batch.sent:
         call.batch = _Batch()
     batch = call.batch
-    params = kwargs.get("sampling_params") or kwargs.get("pooling_params") or args[1]
     batch.size += getattr(params, "n", 1)
 
     async def results() -> AsyncIterator[Any]:
         batch.sent = True
-        headers = {**(kwargs.pop("trace_headers", None) or {}), **call_header(batch.id, batch.size)}
         try:
-            async with aclosing(original(engine, *args, trace_headers=headers, **kwargs)) as source:
-                async for result in source:
-                    _raise_if_failed(result, engine, params, call, batch)
+            async with aclosing(source):
+                result = await _send(source, batch)
+                while result is not None:
+                    _raise_if_failed(result, engine, params, batch)
                     yield result
-        except Failure as cause:
-            call.fail(cause)
-            raise
-        except EngineDeadError:
-            raise call.fail(Failure(*_STOPPED)) from None
-        except ValueError as cause:
-            raise call.fail(Failure(HTTPStatus.BAD_REQUEST, str(cause))) from None
-        except Exception:
-            logger.exception("A request failed on its way to or from the engine.")
-            raise call.fail(Failure(*INTERNAL)) from None
+                    result = await anext(source, None)
+        except Exception as error:
+            raise call.fail(_as_failure(error)) from None
 
     return results()
 
 
-def _raise_if_failed(result: Any, engine: Any, params: Any, call: _Call, batch: _Batch) -> None:
+async def _send(source: AsyncIterator[Any], batch: _Batch) -> Any:
+    """vLLM sends a request to the engine when its first result is asked for."""
+    token = caller.extra_headers.set(call_header(batch.id, batch.size))
+    try:
+        return await anext(source, None)
+    finally:
+        caller.extra_headers.reset(token)
+
+
+def _as_failure(error: Exception) -> Failure:
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, EngineDeadError):
+        return Failure(*_STOPPED)
+    if known := expected(error):
+        return known
+    logger.error("A request failed on its way to or from the engine.", exc_info=error)
+    return Failure(*INTERNAL)
+
+
+def _note_refusal(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Routes also ask before they make a request, and vLLM's own 503 has no `Retry-After`."""
+    try:
+        return original(*args, **kwargs)
+    except Exception as error:
+        fail(_as_failure(error))
+        raise
+
+
+def _raise_if_failed(result: Any, engine: Any, params: Any, batch: _Batch) -> None:
     if refusal := refusal_in(result):
         launch, who = launch_of(engine.vllm_config), caller.current.get() or caller.Caller()
         assert launch and launch.policy
@@ -121,14 +157,16 @@ def _raise_if_failed(result: Any, engine: Any, params: Any, call: _Call, batch: 
                 raise rejected_by_grammar(params)
             raise Failure(*INTERNAL)
         # An engine that has been told to stop aborts each new request.
-        if choice.finish_reason == "abort" and not call.aborts_are_asked_for:
+        if choice.finish_reason == "abort" and not aborts_are_asked_for.is_set():
             raise Failure(*_STOPPED)
 
 
-def _report_errors_at_once(original: Any, parent: Any, child: str, choice: Any) -> Any:
+def _report_errors_at_once(
+    original: Any, parent: Any, child: str, choice: Any, *args: Any, **kwargs: Any
+) -> Any:
     """Unless it streams, vLLM keeps a failed sample back until the others have been computed."""
-    choices, finished = original(parent, child, choice)
-    return choices or ([choice] if choice.finish_reason == "error" else []), finished
+    choices, *more = original(parent, child, choice, *args, **kwargs)
+    return choices or ([choice] if choice.finish_reason == "error" else []), *more
 
 
 class _Reply:
@@ -156,12 +194,10 @@ class _Reply:
         return "event-stream" in Headers(raw=self._start["headers"]).get("content-type", "")
 
 
-async def respond(
-    app: ASGIApp, scope: Scope, receive: Receive, send: Send, aborts_are_asked_for: bool
-) -> None:
+async def respond(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
     if scope["type"] != "http":
         return await app(scope, receive, send)
-    call = _Call(aborts_are_asked_for)
+    call = _Call()
     reply = _Reply(call, send)
     token = _current.set(call)
     try:
@@ -174,7 +210,8 @@ async def respond(
     finally:
         _current.reset(token)
         if call.failure and not reply.started:
-            await call.failure.response()(scope, receive, send)
+            await call.failure.response(route_path(scope))(scope, receive, send)
         elif call.failure and reply.is_open_stream:
-            await send({"type": "http.response.body", "body": call.failure.event()})
+            event = call.failure.event(route_path(scope))
+            await send({"type": "http.response.body", "body": event})
     return None

@@ -8,11 +8,12 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 from vllm.logger import init_logger
 from vllm.v1.engine.exceptions import EngineDeadError
+
+from ascend_serving.engine.compat import server as compat
 
 logger = init_logger("vllm.ascend_serving")
 # The time for the last errors to reach their clients. A slower client is cut off.
@@ -28,8 +29,8 @@ class Drain:
         # The parent of several API processes kills them the moment that the timeout is over.
         self._margin = _GOODBYE_SECONDS if api_processes > 1 else 0.0
         self._calls = 0
-        engine_client.shutdown = partial(self._stop_engine, engine_client.shutdown)
-        server.shutdown = partial(self._stop_server, server.shutdown)
+        compat.wrap_shutdown(engine_client, self._stop_engine)
+        compat.wrap_shutdown(server, self._stop_server)
 
     @contextlib.contextmanager
     def waiting_for_call(self) -> Iterator[None]:
@@ -39,7 +40,7 @@ class Drain:
         finally:
             self._calls -= 1
 
-    def _stop_engine(self, stop: Any, timeout: float | None = None) -> None:
+    def _stop_engine(self, stop: Any, timeout: float | None = None, **more: Any) -> None:
         """After a signal vLLM calls this in a thread, and once more on the loop as it exits.
 
         The engine is told last, since from then on it aborts the next step of a beam search or of
@@ -52,13 +53,13 @@ class Drain:
             while self._calls and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
             timeout = max(0.0, deadline - time.monotonic())
-        stop(timeout=timeout)
+        stop(timeout=timeout, **more)
         if not self._loop.is_closed():
-            fail_all = self._client.output_processor.propagate_error
-            self._loop.call_soon_threadsafe(fail_all, EngineDeadError())
+            fail_all, requests = compat.FAIL_ALL_REQUESTS.get(), self._client.output_processor
+            self._loop.call_soon_threadsafe(fail_all, requests, EngineDeadError())
 
-    async def _stop_server(self, stop: Any, **kwargs: Any) -> None:
-        """uvicorn calls this at the signal, and vLLM calls it again when the engine has stopped.
+    async def _stop_server(self, stop: Any, *args: Any, **kwargs: Any) -> None:
+        """vLLM calls this when the engine has stopped. Under 0.23, so does uvicorn at the signal.
 
         The port stays open until then. A forked engine, or the parent of several API processes,
         holds the socket too, so closing ours would leave new clients waiting with no answer.
@@ -68,4 +69,4 @@ class Drain:
         while not self._client.errored and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_SECONDS)
         self._server.config.timeout_graceful_shutdown = _GOODBYE_SECONDS
-        await stop(**kwargs)
+        await stop(*args, **kwargs)

@@ -1,23 +1,26 @@
 """Why a call fails, in the two forms that clients read: a response, or a stream's last event."""
 
 import json
+from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
 
 from fastapi.responses import JSONResponse
-from vllm.entrypoints.openai.engine.protocol import GenerationError
-from vllm.entrypoints.serve.utils.error_response import create_error_response
+from vllm.v1.engine.exceptions import EngineGenerateError
 
+from ascend_serving.engine.compat import server as compat
 from ascend_serving.scheduler.admission.overload import Refusal
 from ascend_serving.scheduler.settings import Settings
 
 RETRY_AFTER_SECONDS = 5
 _RETRY = {"Retry-After": str(RETRY_AFTER_SECONDS)}
+_COHERE = "/cohere/v2/chat"
 _TOKEN_BANS = ("min_tokens", "allowed_token_ids", "bad_words")
 # Each status's error type, and its headers.
 _KINDS = {
     HTTPStatus.UNAUTHORIZED: ("AuthenticationError", {"WWW-Authenticate": "Bearer"}),
     HTTPStatus.FORBIDDEN: ("PermissionDeniedError", {}),
+    HTTPStatus.NOT_FOUND: ("NotFoundError", {}),
     HTTPStatus.TOO_MANY_REQUESTS: ("RateLimitError", _RETRY),
     HTTPStatus.INTERNAL_SERVER_ERROR: ("InternalServerError", {}),
     HTTPStatus.SERVICE_UNAVAILABLE: ("ServiceUnavailableError", _RETRY),
@@ -42,25 +45,49 @@ _REFUSALS = {
 }
 
 
+GenerationError: Any = compat.GENERATION_ERROR.get()
+
+
 class Failure(GenerationError):
     """vLLM's routes take a `GenerationError` as expected, and end without logging a traceback."""
 
-    def __init__(self, status: HTTPStatus, message: str) -> None:
+    def __init__(
+        self, status: HTTPStatus, message: str, headers: Mapping[str, str] | None = None
+    ) -> None:
         super().__init__(message)
         self.status_code = status
-        self._kind, self._headers = _KINDS.get(status, ("BadRequestError", {}))
+        self._kind, usual = _KINDS.get(status, ("BadRequestError", {}))
+        self._headers = {**usual, **(headers or {})}
 
     def _body(self) -> dict[str, Any]:
-        return create_error_response(str(self), self._kind, self.status_code).model_dump()
+        return compat.ERROR_RESPONSE.get()(str(self), self._kind, self.status_code).model_dump()
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self._body(), self.status_code, self._headers)
+    def response(self, path: str) -> JSONResponse:
+        body = self._body()
+        if path == _COHERE:
+            body = {"message": body["error"]["message"]}
+        return JSONResponse(body, self.status_code, self._headers)
 
-    def event(self) -> bytes:
+    def event(self, path: str) -> bytes:
         """OpenAI's clients raise on the `error` field, and Anthropic's on the event's name."""
         body = self._body()
-        data = {"type": "error", "message": body["error"]["message"], **body}
+        message = body["error"]["message"]
+        if path == _COHERE:
+            end = {"type": "message-end", "delta": {"error": message, "finish_reason": "ERROR"}}
+            return f"data: {json.dumps(end)}\n\ndata: [DONE]\n\n".encode()
+        data = {"type": "error", "message": message, **body}
         return f"event: error\ndata: {json.dumps(data)}\n\n".encode()
+
+
+def expected(error: BaseException) -> Failure | None:
+    """vLLM's own verdict on an exception, such as a bad value. None for a fault of its own."""
+    # From 0.30, vLLM wraps a plain ValueError like any other fault.
+    if isinstance(error, EngineGenerateError) and isinstance(error.__cause__, ValueError):
+        error = error.__cause__
+    info = compat.ERROR_RESPONSE.get()(error).error
+    if info.code == HTTPStatus.INTERNAL_SERVER_ERROR:
+        return None
+    return Failure(HTTPStatus(info.code), info.message)
 
 
 def refused(refusal: Refusal, choices: int, tenant: str, settings: Settings) -> Failure:

@@ -9,7 +9,8 @@ from typing import Any
 import yaml
 
 from ascend_serving.config.environment import seconds_from
-from ascend_serving.engine.compat import seams
+from ascend_serving.engine.compat.recording import call_every_engine
+from ascend_serving.engine.compat.server import CHEAPEST_ENGINE_CALL
 
 HANG_SECONDS = "ASCEND_SERVING_HANG_SECONDS"
 _DEFAULT_HANG_SECONDS = 60.0
@@ -30,7 +31,7 @@ class Health:
         """The engine answers between steps, so silence means that a step does not end."""
         while not self._client.errored:
             try:
-                await seams.call_every_engine(self._client.engine_core, "is_scheduler_paused")
+                await call_every_engine(self._client, CHEAPEST_ENGINE_CALL.name)
             except Exception:  # it has gone, or it drains and logs each call that it refuses
                 await asyncio.sleep(_RETRY_AFTER)
             else:

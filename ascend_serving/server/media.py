@@ -6,22 +6,17 @@ another's picture, or replace it.
 
 import hashlib
 import json
-from contextvars import copy_context
 from typing import Any
 
-from vllm.entrypoints.chat_utils import AsyncMultiModalItemTracker, MultiModalItemTracker
-from vllm.entrypoints.pooling.base import serving as pooling
-from vllm.entrypoints.serve.disagg.serving import ServingTokens
-
-from ascend_serving.engine.compat import seams
+from ascend_serving.engine.compat import server as compat
 from ascend_serving.engine.inputs import caller
 
 
 def install() -> None:
-    seams.wrap(AsyncMultiModalItemTracker, "resolve_items")(_in_messages_async)
-    seams.wrap(MultiModalItemTracker, "resolve_items")(_in_messages)
-    seams.wrap(pooling, "make_async")(_keeping_the_caller)
-    seams.wrap(ServingTokens, "serve_tokens")(_in_features)
+    compat.RESOLVE_MEDIA_ASYNC.wrap(_in_messages_async)
+    compat.RESOLVE_MEDIA.wrap(_in_messages)
+    compat.POOLING_THREADS.wrap(caller.with_the_caller)
+    compat.SERVE_TOKENS.wrap(_in_features)
 
 
 def _own(ids_by_modality: Any) -> Any:
@@ -37,20 +32,14 @@ def _own(ids_by_modality: Any) -> Any:
     }
 
 
-def _in_messages(original: Any, tracker: Any) -> Any:
-    data, ids = original(tracker)
-    return data, _own(ids)
+def _in_messages(original: Any, *args: Any, **kwargs: Any) -> Any:
+    data, ids, *more = original(*args, **kwargs)
+    return data, _own(ids), *more
 
 
-async def _in_messages_async(original: Any, tracker: Any) -> Any:
-    data, ids = await original(tracker)
-    return data, _own(ids)
-
-
-def _keeping_the_caller(original: Any, function: Any, executor: Any) -> Any:
-    """The pooling routes read their messages in a thread, which would not know the caller."""
-    in_thread = original(lambda context, *args: context.run(function, *args), executor)
-    return lambda *args: in_thread(copy_context(), *args)
+async def _in_messages_async(original: Any, *args: Any, **kwargs: Any) -> Any:
+    data, ids, *more = await original(*args, **kwargs)
+    return data, _own(ids), *more
 
 
 def _in_features(original: Any, serving: Any, request: Any, *args: Any, **kwargs: Any) -> Any:

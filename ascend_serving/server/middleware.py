@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from http import HTTPStatus
-from typing import Any
 
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse
@@ -12,14 +11,12 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 from vllm import envs
-from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
 
 from ascend_serving.config.api_keys import has_tenant_keys
-from ascend_serving.engine.compat import seams
 from ascend_serving.engine.inputs import caller
 from ascend_serving.engine.launch.resolved import launch_of, summary_of
 from ascend_serving.engine.scheduling.status import read_status
-from ascend_serving.server import calls, media, messages, responses, routes, token_route
+from ascend_serving.server import calls, completions, media, responses, routes, translations
 from ascend_serving.server.access import Access, with_body
 from ascend_serving.server.audience import Audience, audience_of, route_path
 from ascend_serving.server.body import read_body
@@ -33,21 +30,13 @@ _SCRAPE_WAIT = 1.0
 
 calls.install()
 responses.install()
-messages.install()
-token_route.install()
+translations.install()
+completions.install()
 media.install()
 
 
-@seams.wrap(OpenAIServingCompletion, "create_completion")
-def _null_is_the_default(original: Any, serving: Any, request: Any, *args: Any, **more: Any) -> Any:
-    """Given `max_tokens: null`, vLLM writes a whole context and then answers 500."""
-    if request.max_tokens is None:
-        request.max_tokens = type(request).model_fields["max_tokens"].default
-    return original(serving, request, *args, **more)
-
-
 def _refusal(failure: Failure, scope: Scope) -> ASGIApp:
-    return failure.response() if scope["type"] == "http" else WebSocketClose()
+    return failure.response(route_path(scope)) if scope["type"] == "http" else WebSocketClose()
 
 
 class Middleware:
@@ -76,8 +65,8 @@ class Middleware:
         self._access = Access([k for k in app.state.args.api_key or [envs.VLLM_API_KEY] if k])
         if has_tenant_keys():
             caller.require_on(client.input_processor)
-        # Only these two settings mount routes with which the operator aborts requests.
-        self._aborts_are_asked_for = envs.VLLM_SERVER_DEV_MODE or app.state.args.tokens_only
+        if envs.VLLM_SERVER_DEV_MODE:  # /pause aborts the requests of every API process
+            calls.aborts_are_asked_for.set()
         self._drain = Drain(client, app.state.server, app.state.args.api_server_count or 1)
         self._health = Health(client)
         config = client.vllm_config
@@ -92,11 +81,12 @@ class Middleware:
             await asyncio.sleep(0.1)
 
     async def _open_route(self, path: str) -> ASGIApp:
-        if path in ("/health", "/ping"):
+        if path in ("/health", "/health_generate", "/ping"):
             if fault := "the server is stopping" if self._drain.has_begun else self._health.fault():
                 body = {"health": "false", "reason": fault}
                 return JSONResponse(body, HTTPStatus.SERVICE_UNAVAILABLE)
-            return JSONResponse({"health": "true"})
+            if path != "/health_generate":  # vLLM goes on to run the model
+                return JSONResponse({"health": "true"})
         if (
             path == "/metrics"
             and routes.runs_our_scheduler(self._client)
@@ -122,8 +112,10 @@ class Middleware:
             return None
         except Failure as failure:
             return await _refusal(failure, scope)(scope, receive, send)
+        if route_path(scope).endswith("/abort_requests"):
+            calls.aborts_are_asked_for.set()
         token = caller.current.set(who)
         try:
-            return await calls.respond(self._app, scope, receive, send, self._aborts_are_asked_for)
+            return await calls.respond(self._app, scope, receive, send)
         finally:
             caller.current.reset(token)

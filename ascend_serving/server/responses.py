@@ -8,10 +8,9 @@ from typing import Any
 
 from openai.types.responses import ResponseFailedEvent
 from vllm.entrypoints.openai.responses.protocol import ResponsesResponse
-from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.logger import init_logger
 
-from ascend_serving.engine.compat import seams
+from ascend_serving.engine.compat import server as compat
 from ascend_serving.engine.inputs import caller
 from ascend_serving.server import calls
 from ascend_serving.server.failures import Failure
@@ -31,15 +30,12 @@ class _FailedEvent(ResponseFailedEvent):
 
 
 def install() -> None:
-    for name, wrapper in (
-        ("create_responses", _create),
-        ("retrieve_responses", _if_own),
-        ("cancel_responses", _if_own),
-        ("responses_full_generator", _whole),
-        ("responses_stream_generator", _stream),
-        ("responses_background_stream_generator", _follow),
-    ):
-        seams.wrap(OpenAIServingResponses, name)(wrapper)
+    compat.CREATE_RESPONSE.wrap(_create)
+    compat.RETRIEVE_RESPONSE.wrap(_if_own)
+    compat.CANCEL_RESPONSE.wrap(_if_own)
+    compat.WHOLE_RESPONSE.wrap(_whole)
+    compat.STREAM_RESPONSE.wrap(_stream)
+    compat.FOLLOW_RESPONSE.wrap(_follow)
 
 
 def _is_anothers(response_id: str | None) -> bool:
@@ -47,11 +43,16 @@ def _is_anothers(response_id: str | None) -> bool:
     return tenant is not None and response_id in _owners and _owners[response_id] != tenant
 
 
+def _not_found(serving: Any, response_id: str) -> Any:
+    """vLLM's own 404, so that another's id cannot be told from an unknown one."""
+    return compat.RESPONSE_NOT_FOUND.get()(serving, response_id)
+
+
 async def _create(original: Any, serving: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
     # The client may choose `request_id`, which becomes the id that the response is stored under.
     for response_id in (request.previous_response_id, request.request_id):
         if _is_anothers(response_id):
-            return seams.response_not_found(serving, response_id)
+            return _not_found(serving, response_id)
     if serving.enable_store and request.store:
         _owners.setdefault(request.request_id, caller.key_holder())
     return await original(serving, request, *args, **kwargs)
@@ -59,7 +60,7 @@ async def _create(original: Any, serving: Any, request: Any, *args: Any, **kwarg
 
 async def _if_own(original: Any, serving: Any, response_id: str, *args: Any, **more: Any) -> Any:
     if _is_anothers(response_id):
-        return seams.response_not_found(serving, response_id)
+        return _not_found(serving, response_id)
     return await original(serving, response_id, *args, **more)
 
 

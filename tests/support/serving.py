@@ -8,7 +8,7 @@ import time
 
 import httpx
 
-from tests.support.models import REAL_MODEL, write_config
+from tests.support.models import real_model, write_config
 
 
 @contextlib.contextmanager
@@ -57,7 +57,7 @@ def write_tiny_model(folder):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(real_model())
     tokenizer.save_pretrained(folder)
     write_config(folder, "Llama", vocab_size=len(tokenizer), hidden_size=64, num_hidden_layers=1)
     torch.manual_seed(0)

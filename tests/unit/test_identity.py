@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,6 +14,8 @@ from vllm import PoolingParams, SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.request import Request
 
+from ascend_serving.engine.compat import server as compat
+from ascend_serving.engine.compat.symbol import Symbol
 from ascend_serving.engine.inputs import caller
 from ascend_serving.engine.inputs.caller import Caller, stamp
 from ascend_serving.engine.scheduling.translate import keys_of, make_job
@@ -22,7 +25,7 @@ from ascend_serving.server import routes
 from ascend_serving.server.audience import Audience, audience_of
 
 ROUTES = {
-    Audience.PUBLIC: "GET /health, GET /ping, POST /ping, GET /metrics",
+    Audience.PUBLIC: "GET /health, GET /ping, POST /ping, GET /metrics, GET /health_generate",
     Audience.TENANT: """
         POST /v1/completions, POST /v1/completions/render, POST /v1/chat/completions,
         POST /v1/chat/completions/batch, POST /v1/chat/completions/render, POST /v1/responses,
@@ -33,7 +36,10 @@ ROUTES = {
         POST /pooling, POST /classify, POST /score, POST /v1/score, POST /rerank, POST /v1/rerank,
         POST /v2/rerank, POST /tokenize, POST /detokenize, GET /tokenizer_info, GET /v1/models,
         GET /version, GET /load, GET /openapi.json, GET /docs, GET /docs/oauth2-redirect,
-        GET /redoc, GET /v1/ascend_serving/status, GET /v1/ascend_serving/steps""",
+        GET /redoc, GET /v1/ascend_serving/status, GET /v1/ascend_serving/steps,
+        POST /v1/chat/completions/derender, POST /v1/completions/derender,
+        POST /v1/messages/render, POST /v1/responses/render, POST /cohere/v2/chat,
+        POST /cohere/v2/chat/render, POST /v1/decisions, POST /v1/systemone""",
     Audience.OPERATOR: """
         POST /v1/load_lora_adapter, POST /v1/unload_lora_adapter, POST /adapters,
         DELETE /adapters/{adapter_name}, POST /start_profile, POST /stop_profile,
@@ -42,11 +48,20 @@ ROUTES = {
         GET /is_sleeping, POST /pause, POST /resume, GET /is_paused,
         POST /init_weight_transfer_engine, POST /start_weight_update, POST /update_weights,
         POST /finish_weight_update, GET /get_world_size, POST /abort_requests,
-        POST /scale_elastic_ep, POST /is_scaling_elastic_ep""",
+        POST /scale_elastic_ep, POST /is_scaling_elastic_ep,
+        POST /fault_tolerance/apply, GET /fault_tolerance/status, POST /v1/fault_tolerance/apply,
+        GET /v1/fault_tolerance/status, POST /start_draft_weight_update,
+        POST /update_weight_version, GET /weight_info, POST /weight_checker,
+        POST /shutdown_weight_transfer_engine, POST /inference/v1/abort_requests,
+        POST /release_kv_cache_memory, GET /kv_event_sources, POST /checkpoint/prepare,
+        POST /checkpoint/restore, GET /checkpoint/status""",
 }
 LISTED = {
     tuple(route.split()): audience for audience, text in ROUTES.items() for route in text.split(",")
 }
+BUILD_APP = Symbol(
+    "vllm.entrypoints.launchers.app:build_app", "vllm.entrypoints.openai.api_server:build_app"
+)
 SETTINGS = Settings(
     512,
     policy=PolicyName.PRIORITY,
@@ -62,8 +77,6 @@ def audience(method, path, root="", headers=()):
 @pytest.fixture
 def mounted(monkeypatch):
     """The routes of vLLM's app with every task and every switch on."""
-    from vllm.entrypoints.openai.api_server import build_app
-
     from ascend_serving.cli.flags import parse_line
 
     monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "1")
@@ -71,9 +84,11 @@ def mounted(monkeypatch):
     flags = ["--tokens-only", "--enable-tokenizer-info-endpoint", "--profiler-config.profiler=cuda"]
     tasks = ("generate", "transcription", "realtime", "embed", "classify", "token_embed")
     model = SimpleNamespace(
-        get_pooling_task=lambda tasks: "embed", hf_config=SimpleNamespace(num_labels=1)
+        get_pooling_task=lambda tasks: "embed",
+        hf_config=SimpleNamespace(num_labels=1),
+        enable_sleep_mode=True,
     )
-    app = build_app(parse_line(["model", *flags]), tasks, model)
+    app = BUILD_APP.get()(parse_line(["model", *flags]), tasks, model)
     app.include_router(routes.router)
     other = {Mount: ["GET"], WebSocketRoute: ["WEBSOCKET"]}
     return {
@@ -86,7 +101,8 @@ def mounted(monkeypatch):
 
 
 def test_every_route_that_vllm_mounts_is_listed(mounted):
-    assert mounted == set(LISTED)
+    """The list has the routes of every version."""
+    assert len(mounted) > 60 and mounted <= set(LISTED)
 
 
 def test_no_switch_mounts_a_route_that_is_not_listed():
@@ -172,10 +188,9 @@ def test_under_keys_a_request_with_no_caller_is_refused():
 
 
 def test_the_id_of_a_picture_is_its_tenants_own():
-    from vllm.entrypoints.chat_utils import AsyncMultiModalItemTracker, MultiModalItemTracker
-    from vllm.entrypoints.pooling.base import serving as pooling
-
     import ascend_serving.server.middleware  # noqa: F401
+
+    trackers = sys.modules[compat.RESOLVE_MEDIA.get().__module__]
 
     def tracker(kind, item):
         made = kind(SimpleNamespace(is_multimodal_model=True))
@@ -189,9 +204,9 @@ def test_the_id_of_a_picture_is_its_tenants_own():
     async def ids_for(who):
         """As the chat routes read it, and as the pooling routes do, in a thread."""
         caller.current.set(who)
-        in_thread = pooling.make_async(MultiModalItemTracker.resolve_items, executor=None)
-        _, chat = await tracker(AsyncMultiModalItemTracker, picture).resolve_items()
-        _, pooled = await in_thread(tracker(MultiModalItemTracker, await picture()))
+        in_thread = compat.POOLING_THREADS.get()(compat.RESOLVE_MEDIA.get(), executor=None)
+        _, chat = await tracker(trackers.AsyncMultiModalItemTracker, picture).resolve_items()
+        _, pooled = await in_thread(tracker(trackers.MultiModalItemTracker, await picture()))
         assert chat == pooled
         return chat["image"][0]
 

@@ -1,18 +1,28 @@
-"""`/inference/v1/generate`, where vLLM loses choices when `n` is above 1."""
+"""Faults of `/v1/completions` and `/inference/v1/generate` in older vLLM."""
 
 from collections.abc import AsyncIterator
 from typing import Any
 
-from vllm.entrypoints.serve.disagg.serving import ServingTokens
 from vllm.outputs import CompletionOutput
 from vllm.sampling_params import RequestOutputKind
 
-from ascend_serving.engine.compat import seams
+from ascend_serving.engine.compat import server as compat
 
 
 def install() -> None:
-    seams.wrap(ServingTokens, "serve_tokens")(_gathering_choices)
-    seams.wrap(ServingTokens, "serve_tokens_stream_generator")(_naming_every_choice)
+    if compat.FAILS_ON_NULL_MAX_TOKENS:
+        compat.CREATE_COMPLETION.wrap(_null_is_the_default)
+    if compat.TOKEN_ROUTE_LOSES_CHOICES:
+        compat.SERVE_TOKENS.wrap(_gathering_choices)
+    if compat.TOKEN_STREAM_LOSES_CHOICES:
+        compat.STREAM_TOKENS.wrap(_naming_every_choice)
+
+
+def _null_is_the_default(original: Any, serving: Any, request: Any, *args: Any, **more: Any) -> Any:
+    """Given `max_tokens: null`, vLLM writes a whole context and then answers 500."""
+    if request.max_tokens is None:
+        request.max_tokens = type(request).model_fields["max_tokens"].default
+    return original(serving, request, *args, **more)
 
 
 def _gathering_choices(original: Any, serving: Any, request: Any, *args: Any, **more: Any) -> Any:
@@ -23,7 +33,7 @@ def _gathering_choices(original: Any, serving: Any, request: Any, *args: Any, **
 
 
 def _naming_every_choice(
-    original: Any, serving: Any, request: Any, results: AsyncIterator[Any], *args: Any
+    original: Any, serving: Any, request: Any, results: AsyncIterator[Any], *args: Any, **more: Any
 ) -> Any:
     """The stream takes the number of choices from its first result, and skips empty ones."""
 
@@ -35,4 +45,4 @@ def _naming_every_choice(
         async for result in results:
             yield result
 
-    return original(serving, request, padded(), *args)
+    return original(serving, request, padded(), *args, **more)

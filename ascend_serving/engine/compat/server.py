@@ -1,0 +1,126 @@
+"""What we touch in vLLM's HTTP server."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+from packaging.version import Version
+
+from ascend_serving.engine.compat.symbol import Symbol
+
+_CLIENT = "vllm.v1.engine.async_llm:AsyncLLM"
+_RESPONSES = "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses"
+_MESSAGES = "vllm.entrypoints.anthropic.serving:AnthropicServingMessages"
+_COHERE = "vllm.entrypoints.cohere.serving:CohereServingChatV2"
+_TOKENS = (
+    "vllm.entrypoints.scale_out.token_in_token_out.serving:ServingTokens",
+    "vllm.entrypoints.serve.disagg.serving:ServingTokens",
+)
+_MEDIA = ("vllm.renderers.chat_utils.item_tracker", "vllm.entrypoints.chat_utils")
+
+# Starting and stopping.
+SET_UP_ENVIRONMENT = Symbol(
+    "vllm.entrypoints.common.startup:cli_env_setup()",
+    "vllm.entrypoints.serve.utils.api_utils:cli_env_setup()",
+)
+CONFIGURE_LOGGING = Symbol("vllm.logger:configure_logging_from_args(args)", optional=True)
+HTTP_STARTUP = Symbol("uvicorn:Server.startup(self, ...)")
+HTTP_SIGNAL = Symbol("uvicorn:Server.handle_exit(self, ...)")
+HTTP_SHUTDOWN = Symbol("uvicorn:Server.shutdown(self, ...)")
+ENGINE_SHUTDOWN = Symbol(f"{_CLIENT}.shutdown(self, timeout=)")
+FAIL_ALL_REQUESTS = Symbol(
+    "vllm.v1.engine.output_processor:OutputProcessor.propagate_error(self, e)"
+)
+CHEAPEST_ENGINE_CALL = Symbol("vllm.v1.engine.core:EngineCore.is_scheduler_paused(self)")
+
+# A request's way to the engine and back.
+GENERATE = Symbol(f"{_CLIENT}.generate(self, prompt, sampling_params, request_id, ...)")
+ENCODE = Symbol(f"{_CLIENT}.encode(self, prompt, pooling_params, request_id, ...)")
+CHECK_QUEUE_LIMITS = Symbol(f"{_CLIENT}.check_admission(self, ...)", optional=True)
+SESSION_ID = Symbol("vllm.v1.engine:EngineCoreRequest.session_id", optional=True)
+GATHER_SAMPLES = Symbol(
+    "vllm.v1.engine.parallel_sampling:ParentRequest.get_outputs"
+    "(self, child_request_id, completion_output, ...)"
+)
+GENERATION_ERROR = Symbol(
+    "vllm.exceptions:GenerationError", "vllm.entrypoints.openai.engine.protocol:GenerationError"
+)
+ERROR_RESPONSE = Symbol(
+    *(
+        f"vllm.entrypoints.serve.{folder}.error_response:create_error_response"
+        "(message, err_type, status_code)"
+        for folder in ("exception_handling", "utils")
+    )
+)
+
+# Work that vLLM hands to a thread.
+INPUT_THREADS = Symbol("vllm.v1.engine.input_processor:make_async(func, ...)", optional=True)
+POOLING_THREADS = Symbol(
+    "vllm.entrypoints.pooling.base.io_processor:make_async(func, ...)",
+    "vllm.entrypoints.pooling.base.serving:make_async(func, ...)",
+)
+
+# The routes.
+RESOLVE_MEDIA = Symbol(*(f"{at}:MultiModalItemTracker.resolve_items(self, ...)" for at in _MEDIA))
+RESOLVE_MEDIA_ASYNC = Symbol(
+    *(f"{at}:AsyncMultiModalItemTracker.resolve_items(self, ...)" for at in _MEDIA)
+)
+CREATE_COMPLETION = Symbol(
+    "vllm.entrypoints.openai.completion.serving:OpenAIServingCompletion.create_completion"
+    "(self, request, ...)"
+)
+SERVE_TOKENS = Symbol(*(f"{at}.serve_tokens(self, request, ...)" for at in _TOKENS))
+STREAM_TOKENS = Symbol(
+    *(f"{at}.serve_tokens_stream_generator(self, request, result_generator, ...)" for at in _TOKENS)
+)
+CREATE_MESSAGES = Symbol(f"{_MESSAGES}.create_messages(self, ...)")
+COUNT_TOKENS = Symbol(f"{_MESSAGES}.count_tokens(self, ...)")
+STREAM_MESSAGES = Symbol(f"{_MESSAGES}.message_stream_converter(self, generator, ...)")
+CREATE_COHERE_CHAT = Symbol(f"{_COHERE}.create_chat_v2(self, ...)", optional=True)
+STREAM_COHERE_CHAT = Symbol(
+    f"{_COHERE}._chat_completion_stream_to_v2(self, generator, ...)", optional=True
+)
+CREATE_RESPONSE = Symbol(f"{_RESPONSES}.create_responses(self, request, ...)")
+RETRIEVE_RESPONSE = Symbol(f"{_RESPONSES}.retrieve_responses(self, response_id, ...)")
+CANCEL_RESPONSE = Symbol(f"{_RESPONSES}.cancel_responses(self, response_id, ...)")
+WHOLE_RESPONSE = Symbol(f"{_RESPONSES}.responses_full_generator(self, request, ...)")
+STREAM_RESPONSE = Symbol(
+    f"{_RESPONSES}.responses_stream_generator"
+    "(self, request, sampling_params, result_generator, ...)"
+)
+FOLLOW_RESPONSE = Symbol(
+    f"{_RESPONSES}.responses_background_stream_generator(self, response_id, starting_after)"
+)
+RESPONSE_NOT_FOUND = Symbol(f"{_RESPONSES}._make_not_found_error(self, response_id)")
+STORES_RESPONSES = Symbol(f"{_RESPONSES}.enable_store")
+STORED_RESPONSES = Symbol(f"{_RESPONSES}.response_store")
+STORED_EVENTS = Symbol(f"{_RESPONSES}.event_store")
+RESPONSE_TASKS = Symbol(f"{_RESPONSES}.background_tasks")
+
+# Faults that vLLM has since mended, which no name or signature shows.
+_INSTALLED = Version(version("vllm")).release[:2]
+FAILS_ON_NULL_MAX_TOKENS = _INSTALLED < (0, 30)
+TOKEN_ROUTE_LOSES_CHOICES = _INSTALLED < (0, 30)
+TOKEN_STREAM_LOSES_CHOICES = _INSTALLED < (0, 35)
+
+
+def configure_logging(args: Any) -> None:
+    """Apply the flags for logging, as `vllm serve` does where it has them."""
+    if CONFIGURE_LOGGING.exists:
+        CONFIGURE_LOGGING.get()(args)
+
+
+def wrap_shutdown(owner: Any, wrapper: Callable[..., Any]) -> None:
+    """On the object, since vLLM's subclass of uvicorn's server has a `shutdown` of its own."""
+    owner.shutdown = partial(wrapper, owner.shutdown)
+
+
+def session_of(request: Any) -> str | None:
+    """What vLLM read from `session_id` or the `X-Session-ID` header."""
+    return request.session_id if SESSION_ID.exists else None
+
+
+def is_beam_step(request_id: str) -> bool:
+    return bool(re.search(r"-beam-\d+$", request_id))
