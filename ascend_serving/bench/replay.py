@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ascend_serving.bench.run import Outcome, Record, Run
 from ascend_serving.bench.trace import Trace
+from ascend_serving.config.request_log import VARIABLE as LOG_VARIABLE
 from ascend_serving.errors import UserError
 from ascend_serving.scheduler.job import EVERYONE_ELSE
 
@@ -72,10 +73,11 @@ class Server:
         if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
             raise UserError(f"{url} failed with HTTP {status}. See the server's log.")
         if status in (HTTPStatus.OK, HTTPStatus.NOT_FOUND) and path.startswith(_OUR_ROUTES):
+            or_log = f"or with {LOG_VARIABLE} set, " if path.endswith("/steps") else ""
             raise NotOurScheduler(
                 f"{self.route('')} answers, but this server does not run our scheduler. Start it "
-                'with "ascend_scheduler_config": {"enabled": true}, or give the --url of a replica '
-                "that does."
+                f'with "ascend_scheduler_config": {{"enabled": true}}, {or_log}or give the --url '
+                "of a replica that does."
             )
         raise UserError(f"{url} answered HTTP {status}, not with what we asked for. Check --url.")
 
@@ -126,6 +128,8 @@ async def replay(
                 for name, field in _FIELDS.items()
                 if trace.label(name, index)
             }
+            if trace.label("background", index):
+                body["service_tier"] = "flex"
             request = _stream(session, server.route("/v1/completions"), body, record, clock)
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(request, timeout)

@@ -22,7 +22,7 @@ class Trace:
     # Per request, ids of its leading blocks. Equal ids mean an equal prefix.
     prefixes: list[list[int]] | None = None
     prefix_block: int = PREFIX_BLOCK
-    # Per request, any of its `tenant`, `priority` and `session`. None where a request has none.
+    # Per request, its `tenant`, `priority`, `session` and `background`. None where it has none.
     labels: Mapping[str, list[Any]] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -95,17 +95,22 @@ class Trace:
 
     def prompt_tokens(self, index: int, seed: int) -> list[int]:
         """Random tokens that share exactly the prefixes that the trace says are shared."""
-
-        def draw(count: int, *key: int) -> list[int]:
-            generator = np.random.default_rng([seed, *key])
-            return generator.integers(_FIRST_TOKEN, _LAST_TOKEN, count).tolist()
-
         length = int(self.prompts[index])
-        blocks = self.prefixes[index] if self.prefixes else []
-        tokens: list[int] = []
-        for block in blocks[: -(-length // self.prefix_block)]:
-            tokens += draw(self.prefix_block, 0, block % (1 << 64))
-        return tokens[:length] + draw(max(0, length - len(tokens)), 1, index)
+        blocks = self.prefixes[index][: -(-length // self.prefix_block)] if self.prefixes else []
+        ids = np.array([block % (1 << 64) for block in blocks], np.uint64)
+        places = np.arange(self.prefix_block, dtype=np.uint64)
+        shared = _scramble(_scramble(_scramble(ids) + np.uint64(seed))[:, None] + places).ravel()
+        tokens = (shared[:length] % np.uint64(_LAST_TOKEN - _FIRST_TOKEN)).astype(np.int64)
+        generator = np.random.default_rng([seed, 1, index])
+        own = generator.integers(_FIRST_TOKEN, _LAST_TOKEN, length - len(tokens))
+        return np.concatenate([tokens + _FIRST_TOKEN, own]).tolist()
+
+
+def _scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's mixing step. A seeded generator for each block is far slower."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
 
 
 def synthetic(requests: int, seed: int) -> Trace:

@@ -1,11 +1,14 @@
-"""Read a trace: Azure's CSV or Mooncake's JSON lines, as people really save them."""
+"""Read a trace: a request log, Azure's CSV or Mooncake's JSON lines, as people save them."""
 
 import csv
+import gzip
 import io
 import json
 import re
 import warnings
-from collections.abc import Callable, Iterable
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +23,15 @@ from ascend_serving.bench.trace_columns import (
     read_names,
     read_priorities,
 )
+from ascend_serving.bench.trace_log import is_log, read_log
 from ascend_serving.bench.trace_times import read_seconds
 from ascend_serving.errors import UserError
 
 MAX_BYTES = 2 << 30
 _HEADER_WITHIN_LINES = 50
 _SNIFFED = 2000
+_LOG_SNIFFED = 4 << 20  # past a cut-off first line, however long its prompt was
+_GZIP = b"\x1f\x8b"
 _SPELLINGS = {
     "timestamp": "timestamp",
     "contexttokens": "prompt",
@@ -46,25 +52,75 @@ _EXPECTED = (
 
 
 def read_trace(
-    path: Path, time_unit: str | None = None, warn: Callable[[str], None] = warnings.warn
+    paths: Path | Sequence[Path],
+    time_unit: str | None = None,
+    warn: Callable[[str], None] = warnings.warn,
 ) -> Trace:
-    """`time_unit` is that of numeric timestamps. `warn` is told of each doubtful reading."""
+    """Several files, or a folder of them, are the parts of a request log.
+
+    `time_unit` is that of numeric timestamps. `warn` is told of each doubtful reading.
+    """
+    named = [paths] if isinstance(paths, Path) else list(paths)
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise BadTrace(f"it is over {MAX_BYTES >> 30} GiB. Cut it to the part that you need.")
-        text = path.read_text(encoding="utf-8-sig")
-        is_json = re.search(r'^[\s\[]*\{\s*"', text[:_SNIFFED], re.MULTILINE)
-        table, usual_unit = _read_json_lines(text) if is_json else _read_csv(text)
-        table = table.dropna(how="all")
-        if table.empty:
-            raise BadTrace("it has no requests.")
-        return _to_trace(table, read_seconds(table["timestamp"], usual_unit, time_unit, warn))
+        texts = _read_files(named, warn)
+        if logs := [text for text in texts.values() if is_log(text[:_LOG_SNIFFED])]:
+            for path, text in texts.items():
+                if text.strip() and not is_log(text[:_LOG_SNIFFED]):
+                    warn(f"left out {path}, which is not a request log.")
+            return read_log(chain.from_iterable(text.split("\n") for text in logs), warn)
+        if len(texts) > 1:
+            raise BadTrace("only a request log can be in several files. Give one file.")
+        return _read_table("".join(texts.values()), time_unit, warn)
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as CSV or JSONL in UTF-8.") from None
+        raise UserError(f"Cannot read {error.filename or named[0]}: {error.strerror}.") from None
     except (BadTrace, pd.errors.ParserError, csv.Error) as error:
-        raise UserError(f"{path}: {str(error).strip()}") from None
+        others = f" and {len(named) - 1} more" if named[1:] else ""
+        raise UserError(f"{named[0]}{others}: {str(error).strip()}") from None
+
+
+def _read_files(named: list[Path], warn: Callable[[str], None]) -> dict[Path, str]:
+    texts, room = {}, MAX_BYTES
+    for name in named:
+        for path in sorted(filter(Path.is_file, name.iterdir())) if name.is_dir() else [name]:
+            data = _read_bytes(path, room, warn)
+            room -= len(data)
+            # A log may be cut within a character.
+            errors = "replace" if is_log(data[:_LOG_SNIFFED].decode("latin-1")) else "strict"
+            try:
+                texts[path] = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", errors).read()
+            except UnicodeDecodeError:
+                raise UserError(
+                    f"{path} is not UTF-8 text. Save it as CSV or JSONL in UTF-8, plain or gzipped."
+                ) from None
+    return texts
+
+
+def _read_bytes(path: Path, room: int, warn: Callable[[str], None]) -> bytes:
+    data, size = bytearray(), path.stat().st_size
+    with path.open("rb") as file:
+        source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
+        try:
+            while chunk := source.read1(1 << 20):
+                data += chunk
+                if max(len(data), size) > room:
+                    raise BadTrace(
+                        f"it is over {MAX_BYTES >> 30} GiB. Cut it to the part that you need."
+                    )
+        except (EOFError, gzip.BadGzipFile, zlib.error):
+            warn(f"{path} is cut off or damaged. Its whole lines before that place are read.")
+            del data[data.rfind(b"\n") + 1 :]
+    return bytes(data)
+
+
+def _read_table(text: str, time_unit: str | None, warn: Callable[[str], None]) -> Trace:
+    if not text.strip():
+        raise BadTrace("it has no requests.")
+    is_json = re.search(r'^[\s\[]*\{\s*"', text[:_SNIFFED], re.MULTILINE)
+    table, usual_unit = _read_json_lines(text) if is_json else _read_csv(text)
+    table = table.dropna(how="all")
+    if table.empty:
+        raise BadTrace("it has no requests.")
+    return _to_trace(table, read_seconds(table["timestamp"], usual_unit, time_unit, warn))
 
 
 def _columns(names: Iterable[Any]) -> dict[Any, str]:

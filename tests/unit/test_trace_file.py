@@ -56,7 +56,8 @@ def test_tenant_and_priority_columns(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "no header"),
+        ("", "no requests"),
+        ("notes", "no header"),
         (HEAD, "no requests"),
         (CLEAN.replace("1200", "1.200"), "line 2: the prompt value is '1.200'"),
         (CLEAN.replace(",8", ","), "line 3: the output value is missing"),
