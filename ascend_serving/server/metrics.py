@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from prometheus_client import REGISTRY
+from prometheus_client import REGISTRY, Counter, Gauge
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -35,13 +35,35 @@ _TENANT_COUNTERS = {
     "evicted_tokens": ("evicted_tokens", "Cached tokens evicted."),
 }
 
+# The API processes count these themselves.
+REQUESTS = Counter(PREFIX + "usage_requests", "Calls that have ended.", ["tenant", "outcome"])
+REFUSALS = Counter(PREFIX + "usage_refusals", "Calls that were refused.", ["tenant", "reason"])
+TOKENS = {
+    kind: Counter(
+        f"{PREFIX}usage_{kind}_tokens",
+        f"The {kind} tokens in the usage that clients got.",
+        ["tenant", "outcome"],
+    )
+    for kind in ("prompt", "cached", "output")
+}
+LOG_LINES_DROPPED = Counter(PREFIX + "request_log_dropped", "Lines that the disk did not take.")
+_RELOADS = Counter(PREFIX + "reloads", "Reloads of the keys and the launch file.", ["result"])
+_RELOAD_FAILED = Gauge(
+    PREFIX + "reload_failed", "1 if the last reload was refused.", multiprocess_mode="livemax"
+)
+
+
+def reloaded(ok: bool) -> None:
+    _RELOADS.labels("ok" if ok else "failed").inc()
+    _RELOAD_FAILED.set(not ok)
+
 
 class EngineMetrics(Collector):
     """Reports the launch, and the engines' statuses as last read."""
 
     def __init__(self, summary: dict[str, Any]) -> None:
         self.statuses: list[dict[str, Any]] = []
-        self._summary = summary
+        self.summary = summary
 
     def register(self) -> None:
         REGISTRY.register(self)
@@ -49,7 +71,7 @@ class EngineMetrics(Collector):
             COLLECT_FROM_PROCESSES.wrap(lambda original, it: [*original(it), *self.collect()])
 
     def collect(self) -> Iterator[Metric]:
-        labels = {name: str(value) for name, value in self._summary.items() if value is not None}
+        labels = {name: str(value) for name, value in self.summary.items() if value is not None}
         info = GaugeMetricFamily(PREFIX + "launch_info", "The launch in force.", labels=[*labels])
         info.add_metric(list(labels.values()), 1)
         yield info

@@ -13,6 +13,11 @@ CALL_ONE_ENGINE = Symbol(
 COLLECT_FROM_PROCESSES = Symbol(
     "prometheus_client.multiprocess:MultiProcessCollector.collect(self)"
 )
+SCHEDULER_CLASS = Symbol("vllm.config.scheduler:SchedulerConfig.get_scheduler_cls(self)")
+_OUTPUT_PROCESSOR = "vllm.v1.engine.output_processor:OutputProcessor"
+ADD_REQUEST = Symbol(f"{_OUTPUT_PROCESSOR}.add_request(self, request, ...)")
+PROCESS_OUTPUTS = Symbol(f"{_OUTPUT_PROCESSOR}.process_outputs(self, engine_core_outputs, ...)")
+ABORT_REQUESTS = Symbol(f"{_OUTPUT_PROCESSOR}.abort_requests(self, ...)")
 
 
 def add_engine_method(name: str, method: Callable[..., Any]) -> None:

@@ -14,6 +14,7 @@ from itertools import islice
 from typing import Any
 
 from ascend_serving.engine.compat.recording import add_engine_method, call_every_engine
+from ascend_serving.engine.launch.resolved import launch_of
 
 _STATUS, _STEPS = "ascend_serving_status", "ascend_serving_steps"
 _REQUESTS_LISTED = 20
@@ -22,9 +23,13 @@ _RECENT_STEPS = 64
 
 def install() -> None:
     add_engine_method(_STATUS, lambda core, tenant, id_: describe(core.scheduler, tenant, id_))
-    add_engine_method(_STEPS, lambda core: _steps(core.scheduler))
+    serve_steps()
     if parent := multiprocessing.parent_process():
         threading.Thread(target=_stop_after, args=(parent,), daemon=True).start()
+
+
+def serve_steps() -> None:
+    add_engine_method(_STEPS, lambda core: describe_steps(core.scheduler))
 
 
 def _stop_after(parent: Any) -> None:
@@ -79,16 +84,27 @@ def describe(scheduler: Any, tenant: str | None = None, request_id: str = "") ->
     }
 
 
-def _steps(scheduler: Any) -> dict[str, Any]:
+def describe_steps(scheduler: Any) -> dict[str, Any]:
+    if runs_our_policy(scheduler):
+        steps = [
+            sample.work._asdict() | {"predicted": sample.predicted, "seconds": sample.seconds}
+            for sample in scheduler.planner.timeline.samples
+        ]
+    else:
+        steps = [work._asdict() | {"seconds": took} for work, took in scheduler.observer.steps]
     return {
         "kv_tokens": scheduler.kv_cache_config.num_blocks * scheduler.block_size,
         "overlapped": bool(scheduler.scheduler_config.async_scheduling),
         "block_size": scheduler.block_size,
-        "steps": [
-            sample.work._asdict() | {"predicted": sample.predicted, "seconds": sample.seconds}
-            for sample in scheduler.planner.timeline.samples
-        ],
+        "tensor_parallel_size": scheduler.parallel_config.tensor_parallel_size,
+        "data_parallel_size": scheduler.parallel_config.data_parallel_size,
+        "steps": steps,
     }
+
+
+def runs_our_policy(scheduler: Any) -> bool:
+    launch = launch_of(scheduler.vllm_config)
+    return launch is not None and launch.policy is not None
 
 
 async def read_status(client: Any, tenant: str | None = None, request_id: str = "") -> list[Any]:

@@ -1,0 +1,237 @@
+"""The request log and the usage counters, over vLLM's real output processor."""
+
+import asyncio
+import contextlib
+import json
+import os
+import resource
+from copy import copy
+from types import SimpleNamespace
+
+import pytest
+from prometheus_client import REGISTRY
+from vllm import SamplingParams
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
+from vllm.v1.engine.output_processor import OutputProcessor
+
+from ascend_serving.config.errors import LaunchError
+from ascend_serving.config.request_log import VARIABLE, check_request_log
+from ascend_serving.engine.inputs.caller import Caller
+from ascend_serving.engine.scheduling.translate import refusal_output
+from ascend_serving.scheduler.admission.overload import Refusal
+from ascend_serving.server import log_writer
+from ascend_serving.server.audience import Audience
+from ascend_serving.server.keyed_hashes import prefix_hashes
+from ascend_serving.server.log_writer import LogWriter
+from ascend_serving.server.recording import Recorder, identify
+from ascend_serving.server.usage import Usage, as_reported
+
+PROMPT = list(range(1000, 1200))
+
+
+def engine_request(name="a", prompt=PROMPT, **fields):
+    params = SamplingParams(max_tokens=9, output_kind=RequestOutputKind.FINAL_ONLY)
+    request = EngineCoreRequest(name, prompt, None, params, None, 0.0, None, None, None)
+    for field, value in {"external_req_id": name, **fields}.items():
+        setattr(request, field, value)
+    return request
+
+
+def counted(name, **labels):
+    return REGISTRY.get_sample_value(f"ascend_serving:{name}_total", labels) or 0
+
+
+class Server:
+    def __init__(self, log, tenant):
+        self.tenant, self._log = tenant, log
+        self.processor = OutputProcessor(None, log_stats=False)
+        config = SimpleNamespace(scheduler_config=None)
+        self.client = SimpleNamespace(vllm_config=config, errored=False)
+        self._recorder = Recorder(self.client, SimpleNamespace(enable_prompt_tokens_details=False))
+
+    @contextlib.contextmanager
+    def call(self, status, caller=None):
+        scope = {"type": "http", "method": "POST", "headers": [(b"x-request-id", b"mine")]}
+        with self._recorder.watching(scope, lambda _: asyncio.sleep(0), Audience.TENANT) as send:
+            identify(caller or Caller(self.tenant, by_key=True))
+            yield
+            asyncio.run(send({"type": "http.response.start", "status": status}))
+
+    def start(self, name, choice=0):
+        self.processor.add_request(engine_request(name), None, None, choice)
+
+    def emit(self, name, tokens, finish=None):
+        self.processor.process_outputs([EngineCoreOutput(name, [7] * tokens, finish_reason=finish)])
+
+    def lines(self, *keys):
+        assert self._recorder.log.flush(30)
+        lines = self._log.read_text().splitlines() if self._log.exists() else []
+        return [tuple(json.loads(line)[key] for key in keys) for line in lines]
+
+    def tokens(self, outcome):
+        labels = {"tenant": self.tenant, "outcome": outcome}
+        return [counted(f"usage_{kind}_tokens", **labels) for kind in ("prompt", "output")]
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch, request):
+    monkeypatch.setenv(VARIABLE, str(tmp_path / "log"))
+    return Server(tmp_path / "log", tenant=request.node.name)
+
+
+def test_a_prompt_is_logged_for_each_choice_and_counted_once(server):
+    with server.call(200):
+        for choice, name in enumerate("ab"):
+            server.start(name, choice)
+        server.emit("a", 2, FinishReason.STOP)
+        server.emit("b", 3)
+        server.emit("b", 1, FinishReason.LENGTH)
+    lines = server.lines("choice", "outcome", "input_length", "output_length")
+    assert lines == [(0, "completed", 200, 2), (1, "completed", 200, 4)]
+    assert server.tokens("completed") == [200, 6]
+
+
+def test_a_client_that_leaves_is_counted_apart_for_what_was_computed(server):
+    with server.call(200):
+        server.start("started")
+        server.start("waiting")
+        server.emit("started", 3)
+    assert server.lines() == []  # vLLM aborts them only after the call has returned
+    server.processor.abort_requests(["started", "waiting"], internal=True)
+    assert server.lines("outcome", "output_length") == [("cancelled", 3), ("cancelled", 0)]
+    assert (server.tokens("cancelled"), server.tokens("completed")) == ([200, 3], [0, 0])
+
+
+def test_a_call_that_the_scheduler_refuses_is_one_refusal_and_no_tokens(server):
+    with server.call(429):
+        server.start("a")
+        server.start("b")
+        server.emit("a", 1)
+        server.processor.process_outputs([refusal_output(engine_request("b"), Refusal.QUEUE_FULL)])
+        server.processor.abort_requests(["a"], internal=True)
+    assert (
+        server.lines("outcome", "refusal", "input_length") == [("refused", "queue_full", 200)] * 2
+    )
+    assert counted("usage_refusals", tenant=server.tenant, reason="queue_full") == 1
+    assert server.tokens("refused") == server.tokens("cancelled") == [0, 0]
+
+
+def test_calls_that_never_reach_the_engine(server):
+    for status in (200, 400, 401, 429, 503):
+        with server.call(status):
+            pass
+    reasons = ["invalid", "unauthorized", "rate_limited", "unavailable"]
+    assert server.lines("id", "refusal") == [("mine", reason) for reason in reasons]
+
+
+def test_a_dead_engine_fails_what_it_held(server):
+    with server.call(200):
+        server.start("a")
+        server.emit("a", 2)
+        server.client.errored = True
+    assert server.lines("outcome", "output_length") == [("failed", 2)]
+
+
+def test_a_name_that_a_client_chose_is_no_label_and_spoils_no_line(server):
+    before = counted("usage_requests", tenant="*", outcome="completed")
+    with server.call(200, Caller("张\n\ud800", session="my secret")):
+        server.start("a")
+        server.emit("a", 1, FinishReason.STOP)
+    ((tenant, session),) = server.lines("tenant", "session")
+    assert tenant == "张\ufffd\ufffd" and int(session, 16)
+    assert counted("usage_requests", tenant="*", outcome="completed") == before + 1
+
+
+@pytest.mark.parametrize(
+    ("body", "reports_cached", "usage"),
+    [
+        ('{"usage":{"prompt_tokens":5,"completion_tokens":2}}', False, (5, 4, 2)),
+        ('{"usage":{"prompt_tokens":5,"prompt_tokens_details":null}}', True, (5, 0, 0)),
+        (
+            'data: {"usage":{"prompt_tokens":1}}\n\ndata: {"usage":{"prompt_tokens":5,'
+            '"prompt_tokens_details":{"cached_tokens":3}}}\n\ndata: [DONE]\n\n',
+            True,
+            (5, 3, 0),
+        ),
+        ('{"tools":[{"usage":{"prompt_tokens":0}}],"usage":{"input_tokens":9}}', True, (9, 4, 7)),
+        ("", True, (9, 4, 7)),
+    ],
+)
+def test_only_the_answers_own_usage_overrules_the_engines_count(body, reports_cached, usage):
+    assert as_reported(body.encode(), Usage(9, 4, 7), reports_cached) == usage
+
+
+def test_hashes_are_equal_only_where_the_cache_could_be_shared():
+    def shared(**fields):
+        pairs = zip(
+            prefix_hashes(engine_request()), prefix_hashes(engine_request(**fields)), strict=True
+        )
+        return [ours == theirs for ours, theirs in pairs]
+
+    changed = copy(PROMPT)
+    changed[70] = 5
+    image = SimpleNamespace(identifier="cat", mm_position=SimpleNamespace(offset=130))
+    assert shared() == [True, True, True]
+    assert shared(prompt=changed) == [True, False, False]
+    assert shared(mm_features=[image]) == [True, True, False]
+    assert shared(cache_salt="s") == [False] * 3
+    assert shared(lora_request=SimpleNamespace(lora_name="l")) == [False] * 3
+
+
+class TestTheFile:
+    @staticmethod
+    def write(writer, line):
+        writer.write(line)
+        assert writer.flush(30)
+
+    def test_it_may_be_moved_emptied_or_removed(self, tmp_path):
+        writer = LogWriter(path := tmp_path / "log")
+        self.write(writer, b"one\n")
+        moved = path.rename(tmp_path / "log.1")
+        self.write(writer, b"two\n")
+        assert (moved.read_text(), path.read_text()) == ("one\n", "two\n")
+        os.truncate(path, 0)
+        self.write(writer, b"three\n")
+        assert path.read_text() == "three\n"
+        path.unlink()
+        self.write(writer, b"four\n")
+        assert path.read_text() == "four\n" and not path.stat().st_mode & 0o007
+
+    def test_a_full_disk_loses_only_the_lines_of_that_time(self, tmp_path):
+        writer, dropped = LogWriter(path := tmp_path / "log"), counted("request_log_dropped")
+        size = 1 << 30  # the limit also binds the test run's own files
+        with path.open("wb") as sparse:
+            sparse.seek(size - 1)
+            sparse.write(b"\n")
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size + 6, limits[1]))
+        try:
+            for line in (b"one\n", b"two\n", b"three\n"):
+                self.write(writer, line)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        self.write(writer, b"four\n")
+        with path.open("rb") as file:
+            file.seek(size)
+            assert file.read() == b"one\ntw\nfour\n"
+        assert counted("request_log_dropped") == dropped + 2
+
+    def test_a_stuck_disk_holds_nobody_and_takes_bounded_memory(self, tmp_path, monkeypatch):
+        monkeypatch.setattr(log_writer, "MAX_PENDING_BYTES", 3 << 20)
+        os.mkfifo(path := tmp_path / "log")
+        reader = os.open(path, os.O_RDWR)
+        writer, dropped = LogWriter(path), counted("request_log_dropped")
+        for _ in range(5):
+            writer.write(b"x" * ((1 << 20) - 1) + b"\n")
+        assert counted("request_log_dropped") == dropped + 2 and not writer.flush(0)
+        with os.fdopen(reader, "rb") as pipe:
+            assert pipe.read(3 << 20).count(b"\n") == 3
+        assert writer.flush(30)
+
+    @pytest.mark.parametrize("name", ["", "missing/log", "file/log"])
+    def test_a_path_that_cannot_be_written_is_refused_at_launch(self, tmp_path, monkeypatch, name):
+        (tmp_path / "file").touch()
+        monkeypatch.setenv(VARIABLE, str(tmp_path / name))
+        with pytest.raises(LaunchError, match=VARIABLE):
+            check_request_log()
