@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ascend_serving.config.ascend_keys import KeyPath
 from ascend_serving.config.schema import Pin
 from ascend_serving.ops.device import Device
 
@@ -60,8 +61,11 @@ class LaunchLine:
     context_parallel: bool = False
     data_parallel: bool = False
     kv_connector: bool = False
+    kv_role: str | None = None  # kv_producer on a prefill node, and kv_consumer on a decode node
     is_310p: bool = False
     flashcomm2: bool = False
+    # Old keys that the loaded vllm-ascend would refuse to start with, so they are left out.
+    rejected_keys: tuple[KeyPath, ...] = ()
 
     def caches_prefixes(self, resolved: bool | None) -> bool:
         return self.model.caches_prefixes if resolved is None else resolved

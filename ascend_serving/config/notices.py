@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ascend_serving.config import ascend_keys
 from ascend_serving.config.classes import WEIGHTS, has_slo, policy_name
 from ascend_serving.config.errors import nearest
 from ascend_serving.config.launch_line import LaunchLine
@@ -23,15 +24,12 @@ from ascend_serving.ops.device import Device
 from ascend_serving.scheduler.cache.eviction import Eviction
 from ascend_serving.scheduler.settings import OrderName, PolicyName
 
-# vllm-ascend's own keys that resemble ours.
-_VENDOR_KEYS = ("scheduler_config",)
-
 
 def stray_keys(config: Mapping[str, Any]) -> Iterator[str]:
     """Keys that were probably meant for us. They alone do not switch us on."""
     yield from retired_notices(config)
     for key in config:
-        if is_ours(key) or key in TOP_LEVEL or key in _VENDOR_KEYS:
+        if is_ours(key) or key in TOP_LEVEL or key == ascend_keys.SECTION:
             continue
         if key in SchedulerKeys.model_fields:
             yield f"{key} has no effect at the top level. Move it inside {SCHEDULER}."
@@ -48,7 +46,11 @@ def notices(line: LaunchLine, config: OurKeys, choice: SchedulerChoice) -> Itera
         yield "An fp8 KV cache crashes on the Ascend 910B. Use a C8 checkpoint there instead."
     yield from stray_keys(line.additional_config)
     yield from _graph_keys(config)
+    for path in ascend_keys.removed_keys(line.additional_config):
+        if path in line.rejected_keys:
+            yield f"{'.'.join(path)} has no effect, and is left out: vllm-ascend has removed it."
     if choice.ours:
+        yield from _deployment(line)
         yield from _scheduler_keys(choice)
         yield from _class_keys(line, choice.keys)
         yield from _tenant_names(line, choice.keys)
@@ -64,6 +66,18 @@ def notices(line: LaunchLine, config: OurKeys, choice: SchedulerChoice) -> Itera
         unused.append(f"{TURBO}.chunked_prefill_enabled")
     for key in unused:
         yield f'{key} has no effect: our scheduler is off. It needs "enabled": true in {SCHEDULER}.'
+
+
+def _deployment(line: LaunchLine) -> Iterator[str]:
+    # vLLM steps the ranks together for any model with experts, with or without expert parallelism.
+    if line.data_parallel and line.model.mixture_of_experts:
+        yield (
+            "The data-parallel ranks of a model with experts step together, and our scheduler "
+            "plans each rank alone. One rank's prefill then delays the others' tokens, so expect "
+            "no more traffic within an slo than from vLLM's scheduler."
+        )
+    if key := ascend_keys.selecting_key(line.additional_config, ascend_keys.RECOMPUTE):
+        yield f"{key} has no effect on a prefill node: vllm-ascend ignores it there."
 
 
 def _changed(section: Section, key: str) -> bool:
@@ -111,6 +125,7 @@ def _class_keys(line: LaunchLine, keys: SchedulerKeys) -> Iterator[str]:
         ("priority_order", _changed(keys, "priority_order"), needs_priority),
         ("preemption_threshold", _changed(keys, "preemption_threshold"), needs_priority),
         ("max_priority in tenants", of_tenants("max_priority"), needs_priority),
+        ("priority in tenants", of_tenants("priority"), needs_priority),
         ("weight in tenants", of_tenants("weight"), needs_weights),
         ("kv_share in tenants", of_tenants("kv_share"), needs_partition),
         ("tenant in cache.pinned", any(pin.tenant for pin in keys.cache.pinned), needs_partition),

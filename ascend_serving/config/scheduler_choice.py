@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ascend_serving.config.ascend_keys import OtherScheduler, other_schedulers
 from ascend_serving.config.launch_line import LaunchLine
 from ascend_serving.config.schema import (
     SCHEDULER,
@@ -36,13 +37,16 @@ def choose_scheduler(line: LaunchLine, config: OurKeys) -> SchedulerChoice:
         stated = " but ".join(f"{name} is {str(value).lower()}" for name, value in given.items())
         problems.append(f"{stated}. They are one switch: keep one of them.")
 
-    rival = _rival_scheduler(line)
-    if rival and keys.enabled:
-        problems.append(
-            f"{SCHEDULER}.enabled and {rival} each select a scheduler. Remove one of them."
-        )
+    others = list(other_schedulers(line.additional_config, line.kv_role))
+    if line.scheduler_cls not in (None, OUR_SCHEDULER):
+        others.append(OtherScheduler("--scheduler-cls"))
+    if keys.enabled:
+        problems += [
+            f"{SCHEDULER}.enabled and {other.selected_by} each select a scheduler. {other.advice}"
+            for other in others
+        ]
     implied = turbo.enabled or line.scheduling_policy == "wfq"  # only our scheduler knows wfq
-    ours = bool(implied if keys.enabled is None else keys.enabled) and not rival
+    ours = bool(implied if keys.enabled is None else keys.enabled) and not others
     return SchedulerChoice(keys, ours, ours and any(given.values()), problems)
 
 
@@ -58,16 +62,3 @@ def _merge(
     ]
     update = {name: getattr(nested, name) for name in nested.model_fields_set}
     return top.model_copy(update=update), problems
-
-
-def _rival_scheduler(line: LaunchLine) -> str | None:
-    """What else on the line selects a scheduler, by the tests that vllm-ascend applies."""
-    config = line.additional_config
-    profiling = config.get("profiling_chunk_config")
-    rivals = {
-        "--scheduler-cls": line.scheduler_cls not in (None, OUR_SCHEDULER),
-        "recompute_scheduler_enable": config.get("recompute_scheduler_enable"),
-        "SLO_limits_for_dynamic_batch": config.get("SLO_limits_for_dynamic_batch", -1) != -1,
-        "profiling_chunk_config": isinstance(profiling, dict) and profiling.get("enabled"),
-    }
-    return next((name for name, selected in rivals.items() if selected), None)

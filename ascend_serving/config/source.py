@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ascend_serving.config.errors import LaunchError
+from ascend_serving.config.launch_file import FromFile
 from ascend_serving.config.parse import parse_json, parse_yaml
 from ascend_serving.config.schema import is_ours
 
@@ -36,7 +37,8 @@ def _read_launch_file(name: str) -> Any:
     if name in preset_names() and not path.is_file():
         path = Path(str(resources.files("ascend_serving.configs") / f"{name}.yaml"))
     presets = ", ".join(preset_names())
-    return read_data(path, f"After @, give a JSON or YAML file, or one of the presets {presets}.")
+    config = read_data(path, f"After @, give a JSON or YAML file, or one of the presets {presets}.")
+    return FromFile(config, path) if isinstance(config, dict) else config
 
 
 def read_data(path: Path, fix: str) -> Any:

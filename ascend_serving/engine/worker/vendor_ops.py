@@ -4,6 +4,8 @@ import os
 from enum import Enum
 from typing import Any
 
+from ascend_serving.engine.compat import ascend
+from ascend_serving.engine.compat.passes import passes_shard_norms
 from ascend_serving.errors import UserError
 from ascend_serving.ops.device import Device
 from ascend_serving.ops.registry import OPS
@@ -59,7 +61,7 @@ def left_to_vendor(config: Any, device: Device, model: Any) -> dict[str, str]:
         leave(OPS, FUSED_BY_INDUCTOR, compiled and compilation.backend == "inductor")
         leave(OPS, "nodes that start apart cannot share a race", spans_launches(config))
     leave((*_NORMS, "swiglu"), "it is fused with quantisation", config.quant_config is not None)
-    leave(_NORMS, "sequence parallelism rewrites it", compiled and passes.enable_sp)
+    leave(_NORMS, "sequence parallelism rewrites it", compiled and passes_shard_norms(passes))
     # The draft model shares the target's rope layer, and ignores what that layer returns.
     leave(("rope",), "DFlash needs it in place", speculation and speculation.method == "dflash")
     if device is Device.CUDA:
@@ -70,12 +72,10 @@ def left_to_vendor(config: Any, device: Device, model: Any) -> dict[str, str]:
             compiled and passes.enable_qk_norm_rope_fusion,
         )
     if device is Device.NPU:
-        from vllm_ascend.utils import enable_sp, flashcomm2_enable
-
         extra = config.additional_config
         fusions = extra.get("ascend_compilation_config", {}) if compiled else {}
         prefetches = extra.get("weight_prefetch_config", {}).get("enabled")
-        shards = enable_sp(config) or flashcomm2_enable()
+        shards = ascend.shards_layer_inputs(config)
         leave(("rms_norm", "swiglu"), "it prefetches weights", prefetches)
         leave(("add_rms_norm", "rope"), "FlashComm shards its input", shards)
         leave(("add_rms_norm",), "it is fused with all-reduce", fusions.get("fuse_allreduce_rms"))
