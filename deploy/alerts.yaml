@@ -51,3 +51,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Steps on {{ $labels.instance }} take longer than predicted. Is the host busy?"
+      - alert: ReloadFailed
+        expr: max by (instance) (ascend_serving:reload_failed) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refused a changed file and keeps its old settings. See its log."
+      - alert: RequestLogLosingLines
+        expr: sum by (instance) (rate(ascend_serving:request_log_dropped_total[5m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The request log of {{ $labels.instance }} loses lines. Is its disk full?"

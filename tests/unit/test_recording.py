@@ -16,7 +16,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
 from vllm.v1.engine.output_processor import OutputProcessor
 
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.request_log import VARIABLE, check_request_log
+from ascend_serving.config.request_log import VARIABLE, LogLine, check_request_log
 from ascend_serving.engine.inputs.caller import Caller
 from ascend_serving.engine.scheduling.translate import refusal_output
 from ascend_serving.scheduler.admission.overload import Refusal
@@ -24,8 +24,10 @@ from ascend_serving.server import log_writer
 from ascend_serving.server.audience import Audience
 from ascend_serving.server.keyed_hashes import prefix_hashes
 from ascend_serving.server.log_writer import LogWriter
+from ascend_serving.server.metrics import PREFIX
 from ascend_serving.server.recording import Recorder, identify
 from ascend_serving.server.usage import Usage, as_reported
+from tests.support.monitoring import DEPLOY
 
 PROMPT = list(range(1000, 1200))
 
@@ -235,3 +237,14 @@ class TestTheFile:
         monkeypatch.setenv(VARIABLE, str(tmp_path / name))
         with pytest.raises(LaunchError, match=VARIABLE):
             check_request_log()
+
+
+def test_every_key_refusal_and_series_is_documented():
+    page = (DEPLOY.parent / "docs/monitoring.md").read_text()
+    series = [
+        metric.name.removeprefix(PREFIX) + "_total" * (metric.type == "counter")
+        for metric in REGISTRY.collect()
+        if metric.name.startswith(PREFIX)
+    ]
+    names = [*LogLine.model_fields, *(refusal.value for refusal in Refusal), *series]
+    assert [name for name in names if f"`{name}`" not in page] == []
