@@ -84,10 +84,10 @@ class Policy:
         self._last_arrival, self._arrival_gap = -math.inf, math.inf
         self._refused: dict[Job, None] = {}
 
-    def plan(self, now: float) -> Plan:
+    def plan(self, now: float, prefill: bool = True) -> Plan:
         if not self.waiting and not self.prefilling:
             self._plan = self._idle()
-        elif now < self._seats_full_until:
+        elif not prefill or now < self._seats_full_until:
             self._plan = Plan({})
         else:
             self._plan = self._plan_prefill(now)

@@ -9,18 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.usage.usage_lib import UsageContext
-from vllm.v1.kv_cache_interface import (
-    FullAttentionSpec,
-    KVCacheConfig,
-    KVCacheGroupSpec,
-    KVCacheTensor,
-)
 from vllm.v1.structured_output import StructuredOutputManager
 
 from ascend_serving.bench.profile import Profile
+from ascend_serving.engine.compat import simulation
 from ascend_serving.engine.launch.arguments import ACCELERATOR_DEFAULTS
 from ascend_serving.engine.launch.resolved import launch_of, summary_of
 from ascend_serving.errors import UserError
@@ -40,7 +34,7 @@ _NOT_TIMED = "Graph mode and swap change nothing here: the profile alone says wh
 class Replica:
     config: Any
     profile: Profile
-    other_layers: tuple[Any, ...] = ()  # the KV cache specs beside full attention
+    other_layers: tuple[Any, ...] = ()  # the layers beside full attention
 
     @property
     def switches(self) -> dict[str, Any]:
@@ -70,19 +64,13 @@ class Replica:
 
     def new_scheduler(self) -> Any:
         cache = self.config.cache_config
-        attention = FullAttentionSpec(
-            block_size=cache.block_size, num_kv_heads=1, head_size=1, dtype=torch.float16
-        )
-        specs = {str(index): spec for index, spec in enumerate((attention, *self.other_layers))}
+        layers = [simulation.attention_layer(cache.block_size), *self.other_layers]
+        block_size = math.lcm(*(simulation.spec_of(layer).block_size for layer in layers))
         return self.config.scheduler_config.get_scheduler_cls()(
             vllm_config=self.config,
-            kv_cache_config=KVCacheConfig(
-                cache.num_gpu_blocks,
-                [KVCacheTensor(cache.num_gpu_blocks * attention.page_size_bytes, [*specs])],
-                [KVCacheGroupSpec([name], spec) for name, spec in specs.items()],
-            ),
+            kv_cache_config=simulation.kv_cache_config(cache.num_gpu_blocks, layers),
             structured_output_manager=StructuredOutputManager(self.config),
-            block_size=(block_size := math.lcm(*(spec.block_size for spec in specs.values()))),
+            block_size=block_size,
             hash_block_size=block_size,
         )
 

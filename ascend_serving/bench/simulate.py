@@ -14,7 +14,7 @@ from unittest import mock
 
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import get_hash_fn_by_name
-from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.kv_cache_utils import init_none_hash
 from vllm.v1.engine import FinishReason
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
@@ -22,6 +22,7 @@ from vllm.v1.request import Request, RequestStatus
 from ascend_serving.bench.replica import Replica
 from ascend_serving.bench.run import Outcome, Record, Run, hit_rate
 from ascend_serving.bench.trace import Trace
+from ascend_serving.engine.compat.kv import block_hasher
 from ascend_serving.scheduler.cost.model import Work
 
 _TOKEN, _STOP = 1, 2
@@ -56,9 +57,8 @@ class Simulation:
         self._hasher = None
         cache = replica.config.cache_config
         if cache.enable_prefix_caching:
-            hash_function = get_hash_fn_by_name(cache.prefix_caching_hash_algo)
-            init_none_hash(hash_function)
-            self._hasher = get_request_block_hasher(cache.block_size, hash_function)
+            init_none_hash(get_hash_fn_by_name(cache.prefix_caching_hash_algo))
+            self._hasher = block_hasher(replica.config, cache.block_size)
         with self.clock():
             self.scheduler = replica.new_scheduler()
 

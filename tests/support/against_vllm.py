@@ -8,7 +8,6 @@ import sys
 from collections import Counter
 from dataclasses import replace
 
-from vllm.v1.core.sched.request_queue import FCFSRequestQueue
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from ascend_serving.bench.run import Outcome
@@ -105,12 +104,9 @@ class Checked(Featured):
 
     def _vllm_would_schedule(self):
         scheduler = self.scheduler
-        queues = scheduler.waiting, scheduler.skipped_waiting
-        scheduler.waiting = FCFSRequestQueue(sorted(queues[0], key=lambda r: r.arrival_time))
-        scheduler.skipped_waiting = FCFSRequestQueue()
         scheduler.grants, scheduler.default_grant = {}, None
-        output = Scheduler.schedule(scheduler)
-        scheduler.waiting, scheduler.skipped_waiting = queues
+        with scheduler.offering([], sorted(scheduler.waiting, key=lambda r: r.arrival_time)):
+            output = Scheduler.schedule(scheduler)
         return output.total_num_scheduled_tokens
 
 

@@ -6,7 +6,6 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
-import torch
 from vllm.config import KVTransferConfig, LoRAConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
@@ -16,12 +15,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
-from vllm.v1.kv_cache_interface import MambaSpec, SlidingWindowSpec
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput
 from vllm.v1.request import RequestStatus
 
 from ascend_serving.bench.replica import Replica
 from tests.support.harness import Watched
+from tests.support.kv_layers import mamba_layer, window_layer
 
 TOKEN, STOP = 1, 2
 
@@ -65,34 +64,13 @@ def equipped(replica, features):
     scheduler.max_num_batched_tokens = features.budget or scheduler.max_num_batched_tokens
     layers = ()
     if features.layers == "window":
-        layers = (
-            SlidingWindowSpec(
-                block_size=features.block,
-                num_kv_heads=1,
-                head_size=1,
-                dtype=torch.float16,
-                sliding_window=2 * features.block,
-            ),
-        )
+        layers = (window_layer(features.block, 2 * features.block),)
     elif features.layers == "mamba":
-        caches = cache.enable_prefix_caching
-        cache.mamba_cache_mode = "align" if caches else "none"
-        layers = (
-            MambaSpec(
-                block_size=features.block if caches else config.model_config.max_model_len,
-                shapes=((1,),),
-                dtypes=(torch.float16,),
-                mamba_cache_mode=cache.mamba_cache_mode,
-                num_speculative_blocks=features.drafts,
-            ),
-        )
-    if features.drafts:  # as MTP presents itself to a scheduler
-        config.speculative_config = SimpleNamespace(
-            num_speculative_tokens=features.drafts,
-            use_eagle=lambda: True,
-            uses_draft_model=lambda: False,
-            use_dflash=lambda: False,
-        )
+        block = features.block if cache.enable_prefix_caching else config.model_config.max_model_len
+        layers = (mamba_layer(cache, block, features.drafts),)
+    if features.drafts:
+        config.speculative_config = mtp(features.drafts)
+        config.num_hash_lookahead_tokens = 1
     if features.max_loras:
         config.lora_config = LoRAConfig(max_loras=features.max_loras)
     if features.kv_role:
@@ -100,6 +78,22 @@ def equipped(replica, features):
             kv_connector="Connector", kv_connector_module_path=__name__, kv_role=features.kv_role
         )
     return Replica(config, replica.profile, layers)
+
+
+def mtp(drafts):
+    """MTP as it presents itself to the scheduler of any version."""
+    return SimpleNamespace(
+        num_speculative_tokens=drafts,
+        num_speculative_tokens_per_batch_size=None,
+        max_num_new_slots_for_drafting=0,
+        speculator_config=SimpleNamespace(
+            num_scheduled_spec_tokens=drafts,
+            num_lookahead_tokens=drafts,
+            num_prefill_lookahead_tokens=1,
+        ),
+        **dict.fromkeys(("use_eagle", "use_eagle_block_drop"), lambda: True),
+        **dict.fromkeys(("uses_draft_model", "use_dflash", "use_multi_module_mtp"), lambda: False),
+    )
 
 
 def with_policy(replica, **changes):

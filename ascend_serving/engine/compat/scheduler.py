@@ -1,35 +1,66 @@
 """The private hooks of vLLM's scheduler, under public names."""
 
-import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from ascend_serving.engine.compat import seams
+from ascend_serving.engine.compat.symbol import Symbol
 
-_SCHEDULER_ATTRIBUTES = (
-    "need_mamba_block_aligned_split",
-    "waiting",
-    "skipped_waiting",
-    "encoder_cache_manager",
-    "num_lookahead_tokens",
-    "use_eagle",
+_BASE = "vllm.v1.core.sched.scheduler:Scheduler"
+
+# The methods that we override.
+SCHEDULE = Symbol(f"{_BASE}.schedule(self, ...)")
+SPLIT = Symbol(f"{_BASE}._mamba_block_aligned_split(self, request, num_new_tokens, ...)")
+ENCODER_INPUTS = Symbol(
+    f"{_BASE}._try_schedule_encoder_inputs(self, request, num_computed_tokens, num_new_tokens, ...)"
 )
+ENQUEUE = Symbol(f"{_BASE}._enqueue_waiting_request(self, request)")
+PREEMPT = Symbol(
+    f"{_BASE}._preempt_request(self, request, timestamp, drop_stale_output=)",
+    f"{_BASE}._preempt_request(self, request, timestamp)",
+)
+FREE = Symbol(f"{_BASE}._free_request(self, request, ...)")
+AFTER_SCHEDULE = Symbol(f"{_BASE}._update_after_schedule(self, scheduler_output, ...)")
+WITH_OUTPUT = Symbol(f"{_BASE}._update_request_with_output(self, request, ...)")
+
+# The methods that we call, and the attributes that we use.
+IS_BLOCKED = Symbol(f"{_BASE}._is_blocked_waiting_status(status)")
+UNBLOCK = Symbol(
+    f"{_BASE}._handle_blocked_waiting_request(self, request)",
+    f"{_BASE}._try_promote_blocked_waiting_request(self, request)",
+)
+SPARE_LOOKAHEAD = Symbol(
+    f"{_BASE}._reserve_prefill_lookahead(self, request, num_computed_tokens, num_new_tokens)",
+    optional=True,
+)
+SPLITS = Symbol(f"{_BASE}.need_mamba_block_aligned_split")
+WAITING = Symbol(f"{_BASE}.waiting")
+BLOCKED = Symbol(f"{_BASE}.kv_holding_waiting", f"{_BASE}.skipped_waiting")
+LOADS = Symbol(f"{_BASE}.async_kv_waiting", optional=True)
+DEFERRED = Symbol(f"{_BASE}.deferred_waiting", optional=True)
+SEATS = Symbol(f"{_BASE}.max_num_active_reqs", f"{_BASE}.max_num_running_reqs")
+ENCODER_CACHE = Symbol(f"{_BASE}.encoder_cache_manager")
+LOOKAHEAD = Symbol(f"{_BASE}.num_lookahead_tokens")
+PREFILL_LOOKAHEAD = Symbol(f"{_BASE}.num_prefill_lookahead", f"{_BASE}.use_eagle")
+CADENCE = Symbol(f"{_BASE}.prefill_capacity_bound", optional=True)
 
 
-def steerable_scheduler() -> Any:
-    """vLLM's scheduler with its private hooks under public names.
-
-    A function, because vllm-ascend rebinds the base class while plugins load.
-    """
+def hooked_scheduler() -> Any:
+    """A function, because vllm-ascend rebinds the base class while plugins load."""
     from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+    from vllm.v1.core.sched.request_queue import FCFSRequestQueue
 
-    class Steerable(AsyncScheduler):
+    class HookedScheduler(AsyncScheduler):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
-            seams.refuse_if_missing(
-                [f"Scheduler.{n}" for n in _SCHEDULER_ATTRIBUTES if not hasattr(self, n)]
-            )
             self.aligns_to_blocks: bool = self.need_mamba_block_aligned_split  # type: ignore[has-type]
             self.need_mamba_block_aligned_split = True
+            self.seats: int = getattr(self, SEATS.name)
+            # The tokens past a chunk's end that a draft model reads.
+            self.prefill_lookahead = int(getattr(self, PREFILL_LOOKAHEAD.name))
+            # The requests that wait for a grammar, remote KV or more input.
+            self.blocked: Any = getattr(self, BLOCKED.name)
+            self._deferred: set[Any] = self.deferred_waiting if DEFERRED.exists else set()
             # Without overlap, these runners expect real tokens where the base puts placeholders.
             self._no_placeholders = not self.scheduler_config.async_scheduling and bool(
                 self.num_spec_tokens or self.use_pp
@@ -47,17 +78,18 @@ def steerable_scheduler() -> Any:
             build, match = connector.build_connector_meta, connector.get_num_new_matched_tokens
             update = connector.update_state_after_alloc
 
-            def build_connector_meta(output: Any) -> Any:
+            def build_connector_meta(output: Any, *args: Any, **kwargs: Any) -> Any:
                 output.preempted_req_ids |= self._displaced
-                return build(output)
+                return build(output, *args, **kwargs)
 
-            def get_num_new_matched_tokens(request: Any, cached: int) -> Any:
+            def get_num_new_matched_tokens(request: Any, cached: int, **kwargs: Any) -> Any:
                 # The policy asks first. vLLM gets the same answer, so that a step asks only once.
                 key = request.request_id, cached
                 if key not in self._connector_answers:
-                    self._connector_answers[key] = match(request, cached)
+                    self._connector_answers[key] = match(request, cached, **kwargs)
                 # vllm-ascend would take the hook's 0 tokens for a load as a refusal.
-                self.need_mamba_block_aligned_split = not self._connector_answers[key][1]
+                loads = self._connector_answers[key][1]
+                self.need_mamba_block_aligned_split = self.aligns_to_blocks or not loads
                 return self._connector_answers[key]
 
             def update_state_after_alloc(*args: Any, **kwargs: Any) -> Any:
@@ -69,11 +101,17 @@ def steerable_scheduler() -> Any:
             connector.get_num_new_matched_tokens = get_num_new_matched_tokens
 
         def ask_connector(self, request: Any, cached: int) -> tuple[int | None, bool]:
+            """The tokens that it has beyond `cached`, and whether they load in the background."""
             if self.connector is None:
                 return 0, False
-            answer = self.connector.get_num_new_matched_tokens(request, cached)
+            tail = cached % self.block_size  # a connector is asked from the last whole block
+            tokens, in_background = self.connector.get_num_new_matched_tokens(
+                request, cached - tail
+            )
             self.need_mamba_block_aligned_split = True
-            return answer
+            if tokens is None:
+                return None, False
+            return max(0, tokens - tail), in_background and tokens > tail
 
         def on_freed(self, request: Any) -> None:
             raise NotImplementedError
@@ -81,102 +119,113 @@ def steerable_scheduler() -> Any:
         def on_preempting(self, request: Any) -> None:
             raise NotImplementedError
 
-        def is_ready(self, request: Any) -> bool:
-            """Whether a request is past waiting for its grammar, remote KV or more input."""
-            blocked = self._is_blocked_waiting_status(request.status)
-            return not blocked or self._try_promote_blocked_waiting_request(request)
+        def take_unblocked(self) -> list[Any]:
+            ready = [
+                request
+                for request in self.blocked
+                if not self._is_blocked_waiting_status(request.status)
+                or getattr(self, UNBLOCK.name)(request)
+            ]
+            if ready:
+                self.blocked.remove_requests(ready)
+                self._deferred.difference_update(ready)
+            return ready
+
+        @contextmanager
+        def offering(self, loads: list[Any], prompts: list[Any]) -> Iterator[list[Any]]:
+            """vLLM sees only these as waiting. The list gets what it has left, or preempted."""
+            queues = {"waiting": [*loads, *prompts], BLOCKED.name: []}
+            if LOADS.exists:  # from there, a limit on loads holds up nobody else
+                queues |= {"waiting": prompts, LOADS.name: loads}
+            own = {name: getattr(self, name) for name in queues}
+            for name, requests in queues.items():
+                setattr(self, name, FCFSRequestQueue(requests))
+            left: list[Any] = []
+            try:
+                yield left
+            finally:
+                for name, queue in own.items():
+                    left += getattr(self, name)
+                    setattr(self, name, queue)
+
+        def defers_prefill(self, throttle_prefills: bool = False, *_: Any, **__: Any) -> bool:
+            """Whether `schedule()`, given these, keeps this step for decodes alone."""
+            return (
+                throttle_prefills
+                and not self.prefill_capacity_bound  # type: ignore[has-type]
+                and any(not request.is_prefill_chunk for request in self.running)
+            )
+
+        def lift_cadence(self, lifted: bool) -> None:
+            """vLLM judges this by the requests that it leaves waiting, but it sees only ours."""
+            if CADENCE.exists:
+                self.prefill_capacity_bound = lifted
 
         def displace(self, request: Any, now: float) -> None:
             """Preempt a request ahead of `schedule()`, whose output will report it."""
             self.running.remove(request)
             self._displaced.add(request.request_id)
-            self._preempt_request(request, now)
-
-        def cached_prefix(self, request: Any) -> tuple[Any, int]:
-            """Like `get_computed_blocks`, but it leaves the hit-rate statistics alone."""
-            manager = self.kv_cache_manager
-            if not manager.enable_caching or request.skip_reading_prefix_cache:
-                return (), 0
-            return manager.coordinator.find_longest_cache_hit(
-                request.block_hashes, request.num_tokens - 1
-            )
-
-        def prefix_without_state(self, request: Any) -> int:
-            """The tokens that a hybrid model's attention layers have cached, state or no state."""
-            manager = self.kv_cache_manager
-            if not self.aligns_to_blocks or request.skip_reading_prefix_cache:
-                return 0
-            pool, blocks = manager.block_pool, 0
-            attention = [
-                index
-                for index, group in enumerate(self.kv_cache_config.kv_cache_groups)
-                if not hasattr(group.kv_cache_spec, "mamba_cache_mode")
-            ]
-            for block_hash in request.block_hashes if attention else ():
-                if not pool.get_cached_block(block_hash, attention):
-                    break
-                blocks += 1
-            # With a draft model, a lookup drops the last block that it matches.
-            size = self.cache_config.block_size
-            return (blocks * pool.hash_block_size // size - self.use_eagle) * size
-
-        def encoder_reach(self, request: Any, position: int) -> int:
-            """The tokens from `position` to the first input that the encoder has no room for."""
-            if self.is_encoder_decoder:  # the inputs are not among the tokens
-                return sys.maxsize
-            cache = self.encoder_cache_manager
-            room, cached = cache.num_freeable_slots, set()
-            for feature in request.mm_features:
-                place, name = feature.mm_position, feature.identifier
-                if place.offset + place.length > position and name not in cached:
-                    cached.add(name)
-                    # One that is cached and unused stops being freeable when it is taken up.
-                    room -= 0 if cache.cached.get(name) else place.get_num_embeds()
-                    if room < 0:
-                        return max(0, place.offset - position - self.use_eagle)
-            return sys.maxsize
+            drops = getattr(self, "requires_kv_delivery", False)
+            self._preempt_request(request, now, **PREEMPT.only_taken(drop_stale_output=drops))
 
         def aligned(self, request: Any, position: int, tokens: int) -> int:
-            if not self.aligns_to_blocks:
-                return tokens
-            cached = position - request.num_computed_tokens
-            return super()._mamba_block_aligned_split(request, tokens, cached)
+            """What vLLM would cut a chunk to."""
+            if self.aligns_to_blocks:
+                cached = position - request.num_computed_tokens
+                tokens = super()._mamba_block_aligned_split(request, tokens, cached)
+            if self.prefill_lookahead > 1 and SPARE_LOOKAHEAD.exists:
+                tokens = self._reserve_prefill_lookahead(request, position, tokens)
+            return tokens
 
-        def _granted(self, request: Any, tokens: int) -> int:
+        def _granted(self, request: Any, position: int, tokens: int) -> int:
             grant = self.grants.get(request.request_id, self.default_grant)
-            return tokens if grant is None or tokens < grant else grant
+            # vLLM pads a prompt's last token to the width of a decode, to stay in the graph.
+            if grant is None or 0 < request.num_tokens - position <= grant:
+                return tokens
+            return min(tokens, grant)
 
         def _try_schedule_encoder_inputs(
             self, request: Any, computed: int, tokens: int, *args: Any, **kwargs: Any
         ) -> Any:
             # Inputs beyond the grant would be encoded early, and hold the cache meanwhile.
-            tokens = self._granted(request, tokens)
+            tokens = self._granted(request, computed, tokens)
             return super()._try_schedule_encoder_inputs(request, computed, tokens, *args, **kwargs)
 
-        def _mamba_block_aligned_split(self, request: Any, tokens: int, *cached: int) -> int:
-            tokens = self._granted(request, tokens)
+        def _mamba_block_aligned_split(
+            self, request: Any, tokens: int, *cached: int, **kwargs: Any
+        ) -> int:
+            if self.default_grant is not None or request.request_id in self.grants:
+                tokens = self._granted(request, request.num_computed_tokens + sum(cached), tokens)
             if not self.aligns_to_blocks:
                 return tokens
-            return super()._mamba_block_aligned_split(request, tokens, *cached)
+            return super()._mamba_block_aligned_split(request, tokens, *cached, **kwargs)
 
-        def _preempt_request(self, request: Any, *args: Any) -> None:
+        def _enqueue_waiting_request(self, request: Any) -> None:
+            if not self._is_blocked_waiting_status(request.status):
+                self.waiting.add_request(request)
+                return
+            self.blocked.add_request(request)
+            if DEFERRED.exists:
+                self._deferred.add(request)
+
+        def _preempt_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
             self.on_preempting(request)
-            super()._preempt_request(request, *args)
+            return super()._preempt_request(request, *args, **kwargs)
 
         def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
             self.on_freed(request)
             return super()._free_request(request, *args, **kwargs)
 
-        def _update_after_schedule(self, output: Any) -> None:
+        def _update_after_schedule(self, output: Any, *args: Any, **kwargs: Any) -> Any:
             output.preempted_req_ids |= self._displaced
             self._displaced.clear()
             self._connector_answers.clear()
             self.need_mamba_block_aligned_split = True
             base: Any = super(AsyncScheduler, self) if self._no_placeholders else super()
-            base._update_after_schedule(output)
+            return base._update_after_schedule(output, *args, **kwargs)
 
-        def _update_request_with_output(self, request: Any, token_ids: list[int]) -> Any:
+        def _update_request_with_output(self, *args: Any, **kwargs: Any) -> Any:
             base: Any = super(AsyncScheduler, self) if self._no_placeholders else super()
-            return base._update_request_with_output(request, token_ids)
+            return base._update_request_with_output(*args, **kwargs)
 
-    return Steerable
+    return HookedScheduler

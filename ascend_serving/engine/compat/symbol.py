@@ -29,14 +29,19 @@ class Symbol:
     def _found(self) -> "_Spelling | None":
         return next((spelling for spelling in self._spellings if spelling.fits()), None)
 
-    @property
+    @functools.cached_property
     def exists(self) -> bool:
         return self._found is not None
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         """The last part of the spelling that this vLLM has."""
         return (self._found or self._spellings[0]).name
+
+    def only_taken(self, **keywords: Any) -> dict[str, Any]:
+        """Those of the keywords that this vLLM's spelling lists."""
+        call = (self._found and self._found.call) or ""
+        return {name: value for name, value in keywords.items() if f"{name}=" in call}
 
     def problem(self) -> str | None:
         if self.exists:

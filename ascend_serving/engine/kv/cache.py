@@ -5,15 +5,18 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
+from vllm.logger import init_logger
 from vllm.v1.request import Request
 
 from ascend_serving.config.cache import CachePlan
+from ascend_serving.engine.compat import kv
 from ascend_serving.engine.kv.free_queue import FreeQueue
 from ascend_serving.scheduler.cache.eviction import Eviction, Lane
 from ascend_serving.scheduler.cache.reuse import SHARED, Lineage, ReuseModel
 from ascend_serving.scheduler.job import Job
 from ascend_serving.scheduler.settings import Settings
 
+logger = init_logger("vllm.ascend_serving")
 # The grain at which prompts are compared: to learn of reuse, and to wait for a shared prefix.
 MARK_TOKENS = 128
 
@@ -36,6 +39,8 @@ class KvCache:
 
     def was_reset(self) -> None: ...
 
+    def reconfigure(self, settings: Settings) -> None: ...
+
     def figures(self) -> dict[str, Any]:
         return {}
 
@@ -46,9 +51,8 @@ class ManagedCache(KvCache):
         self._settings = settings
         self._isolates = plan.settings.eviction is Eviction.PARTITION
         self._model = ReuseModel()
-        self._queue = self._pool.free_block_queue = FreeQueue(
-            self._pool, plan.settings, self._model
-        )
+        self._queue = FreeQueue(self._pool, plan.settings, self._model)
+        kv.replace_free_queue(self._pool, self._queue)
         self._stride = max(1, MARK_TOKENS // self._pool.hash_block_size)
         self._live: dict[str, tuple[Lineage, Lane]] = {}
 
@@ -82,10 +86,10 @@ class ManagedCache(KvCache):
         now = time.monotonic()
         lineage, lane = self._live[request.request_id]
         shared_tokens = lineage.shared_marks * self._stride * self._pool.hash_block_size
-        groups = self._scheduler.kv_cache_config.kv_cache_groups
+        groups = self._manager.coordinator.single_type_managers
         held = self._manager.get_blocks(request.request_id).blocks
         for group, blocks in zip(groups, held, strict=False):
-            shared = shared_tokens // group.kv_cache_spec.block_size
+            shared = shared_tokens // group.block_size
             self._queue.label(blocks[:shared], lane._replace(kind=SHARED), now)
             self._queue.label(blocks[shared:], lane, now)
         if finished:
@@ -95,6 +99,9 @@ class ManagedCache(KvCache):
 
     def was_reset(self) -> None:
         self._queue.order.forget()
+
+    def reconfigure(self, settings: Settings) -> None:
+        self._settings = settings
 
     def figures(self) -> dict[str, Any]:
         order, size = self._queue.order, self._scheduler.block_size
@@ -109,5 +116,11 @@ def make_cache(scheduler: Any, plan: CachePlan | None, settings: Settings) -> Kv
     # Lazy offloading walks the links of vLLM's own free list.
     lazy = transfer is not None and transfer.kv_connector_extra_config.get("lazy_offload")
     if plan is None or lazy or not scheduler.kv_cache_manager.enable_caching:
+        return KvCache(scheduler)
+    if missing := kv.missing_from_free_queue(FreeQueue, scheduler.kv_cache_manager.block_pool):
+        logger.warning(
+            "This vLLM's free list has %s, which ours lacks. vLLM's own eviction is used, and "
+            "cache.eviction has no effect.", ", ".join(missing),
+        )  # fmt: skip
         return KvCache(scheduler)
     return ManagedCache(scheduler, plan, settings)

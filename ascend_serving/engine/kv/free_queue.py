@@ -1,7 +1,7 @@
 """Our eviction order, in the shape of the free list of vLLM's block pool."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
@@ -61,6 +61,15 @@ class FreeQueue:
 
     def prepend_n(self, blocks: list[Any]) -> None:
         self.order.add_empty(block.block_id for block in blocks)
+
+    insert_before_cached = prepend_n
+
+    def reset_cached_head(self) -> None:
+        """vLLM's list marks where its cached blocks start. Ours keeps the two kinds apart."""
+
+    def iter_blocks_after(self, cursor: Any) -> Iterator[Any]:
+        blocks = self.get_all_free_blocks()
+        return iter(blocks if cursor is None else blocks[blocks.index(cursor) + 1 :])
 
     def get_all_free_blocks(self) -> list[Any]:
         return [self._blocks[block_id] for block_id in self.order]

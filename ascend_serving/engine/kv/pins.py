@@ -6,12 +6,11 @@ from typing import Any
 
 from vllm.logger import init_logger
 from vllm.sampling_params import SamplingParams
-from vllm.utils.hashing import get_hash_fn_by_name
-from vllm.v1.core.kv_cache_utils import get_request_block_hasher
 from vllm.v1.request import Request, RequestStatus
 
 from ascend_serving.config.cache import CachePlan, Pinned
 from ascend_serving.config.errors import LaunchError
+from ascend_serving.engine.compat import kv
 
 logger = init_logger("vllm.ascend_serving")
 
@@ -72,10 +71,7 @@ class Pins:
             return None
         pin = self._due[0]
         self._computing = f"pinned-{uuid.uuid4().hex}"
-        algorithm = self._scheduler.cache_config.prefix_caching_hash_algo
-        hasher = get_request_block_hasher(
-            self._pool.hash_block_size, get_hash_fn_by_name(algorithm)
-        )
+        hasher = kv.block_hasher(self._scheduler.vllm_config, self._pool.hash_block_size)
         params = SamplingParams(max_tokens=1, temperature=0, extra_args={"tenant": pin.tenant})
         # A lookup never matches a prompt's last token, so one more follows the pin.
         tokens = [*pin.tokens[: len(pin.tokens) // self._size * self._size], pin.tokens[-1]]
@@ -88,8 +84,8 @@ class Pins:
         self._computing = None
         if request.status in (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED):
             self._due.pop(0)
-            groups, _ = self._scheduler.cached_prefix(request)
-            new = [b for g in groups for b in g if not b.is_null and b.block_id not in self._held]
+            blocks = kv.find_hit(self._scheduler, request).blocks
+            new = [b for b in blocks if not b.is_null and b.block_id not in self._held]
             self._pool.touch(new)
             self._held.update((block.block_id, block) for block in new)
 

@@ -3,7 +3,9 @@
 import argparse
 import json
 import os
+import signal
 import sys
+import threading
 from contextvars import ContextVar
 from itertools import pairwise
 from pathlib import Path
@@ -16,6 +18,7 @@ from vllm.usage.usage_lib import UsageContext
 from ascend_serving.config.api_keys import has_tenant_keys, read_tenant_keys
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.launch import resolve
+from ascend_serving.config.launch_file import FromFile
 from ascend_serving.config.notices import stray_keys
 from ascend_serving.config.schema import SCHEDULER, is_ours
 from ascend_serving.config.source import read_additional_config, read_data
@@ -38,6 +41,8 @@ MIDDLEWARE = "ascend_serving.server.middleware.Middleware"
 OLD_FLAGS = ("preemption_mode", "swap_space", "num_scheduler_steps", "priority_weights")
 # Set by `ascend_serving.LLM`, since vLLM's constructor builds the arguments itself.
 old_keywords: ContextVar[dict[str, Any] | None] = ContextVar("old_keywords", default=None)
+# What `--config` gave for our keys, by its JSON text, so that a reload finds the file.
+_from_files: dict[str, FromFile] = {}
 
 
 def install() -> None:
@@ -70,7 +75,7 @@ def _add_cli_args(original: Any, parser: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _additional_config(value: str) -> dict[str, Any]:
     try:
-        return read_additional_config(value)
+        return _from_files.get(value) or read_additional_config(value)
     except LaunchError as error:
         raise argparse.ArgumentTypeError(" ".join(error.problems)) from None
 
@@ -82,11 +87,14 @@ def _load_config_file(
     words: list[str] = original(parser, file_path, *args, **kwargs)
     for place, (flag, value) in enumerate(pairwise(words), 1):
         if flag.replace("_", "-") == "--additional-config" and SCHEDULER in value:
+            key = flag.removeprefix("--")
             try:
-                config = read_data(Path(file_path), "Check --config.")[flag.removeprefix("--")]
+                config = read_data(Path(file_path), "Check --config.")[key]
             except LaunchError as error:
                 parser.error(" ".join(error.problems))
-            words[place] = json.dumps(config) if isinstance(config, dict) else value
+            if isinstance(config, dict):
+                words[place] = json.dumps(config)
+                _from_files[words[place]] = FromFile(config, Path(file_path), key)
     return words
 
 
@@ -111,6 +119,9 @@ def _from_cli_args(
     wanted = _concerns_us(args) or has_tenant_keys() or watches_npu
     if middleware is not None and wanted and MIDDLEWARE not in middleware:
         namespace.middleware = [*middleware, MIDDLEWARE]
+        # SIGHUP asks the API process to reload. Every other process inherits this, and survives it.
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
     args.grpc = getattr(namespace, "grpc", False)
     return args
 
@@ -178,7 +189,7 @@ def _create_engine_config(
     except (ValueError, NotImplementedError) as error:
         _refuse(args, LaunchError(f"vLLM says: {cause_of(error)}"))
     summary = summarise(line, launch)
-    attach(config, launch, summary)
+    attach(config, launch, summary, line)
     table = as_table(summary | {"device": f"{choice.device.value} ({choice.reason})"})
     logger.info("ascend-serving:\n%s", table)
     for warning in launch.warnings:

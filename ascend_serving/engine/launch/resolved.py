@@ -4,14 +4,18 @@ It rides on the scheduler's section: `additional_config` must reach vllm-ascend 
 and vLLM rebuilds the top-level object from its declared fields.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from vllm.platforms import current_platform
 
 from ascend_serving.config.launch import Launch
+from ascend_serving.config.launch_line import LaunchLine
 
 
-def attach(vllm_config: Any, launch: Launch, summary: dict[str, Any]) -> None:
+def attach(vllm_config: Any, launch: Launch, summary: dict[str, Any], line: LaunchLine) -> None:
+    picklable = replace(line, model=replace(line.model, render=None))
+    vllm_config.scheduler_config.ascend_serving_line = picklable
     vllm_config.scheduler_config.ascend_serving = launch
     vllm_config.scheduler_config.ascend_serving_summary = summary
 
@@ -19,6 +23,10 @@ def attach(vllm_config: Any, launch: Launch, summary: dict[str, Any]) -> None:
 def launch_of(vllm_config: Any) -> Launch | None:
     """None where the line had none of our keys."""
     return getattr(vllm_config.scheduler_config, "ascend_serving", None)
+
+
+def line_of(vllm_config: Any) -> LaunchLine:
+    return vllm_config.scheduler_config.ascend_serving_line
 
 
 def summary_of(vllm_config: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""vLLM's scheduler, steered by our policy.
+"""vLLM's scheduler, run by our policy.
 
 Each step: ask the policy for a plan, offer vLLM the admitted requests and their token grants, let
 its own `schedule()` build the step, and tell the policy what came of it.
@@ -10,12 +10,12 @@ from itertools import chain
 from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.core.sched.request_queue import FCFSRequestQueue
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.request import Request, RequestStatus
 
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.engine.compat.scheduler import steerable_scheduler
+from ascend_serving.config.launch import Launch
+from ascend_serving.engine.compat.scheduler import hooked_scheduler
 from ascend_serving.engine.kv.cache import make_cache
 from ascend_serving.engine.kv.pins import Pins
 from ascend_serving.engine.launch.resolved import launch_of
@@ -28,7 +28,7 @@ from ascend_serving.scheduler.admission.seats import cheapest_to_lose
 from ascend_serving.scheduler.job import Job
 from ascend_serving.scheduler.policy import Plan, Policy
 
-Steerable: Any = steerable_scheduler()
+HookedScheduler: Any = hooked_scheduler()
 status.install()
 _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 
@@ -40,7 +40,7 @@ def _refresh(job: Job, request: Request) -> None:
     job.generated = request.num_output_tokens + (request.num_output_placeholders > 0)
 
 
-class AscendScheduler(Steerable):
+class AscendScheduler(HookedScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         launch = launch_of(self.vllm_config)
@@ -60,6 +60,11 @@ class AscendScheduler(Steerable):
         self._warm_up: Request | None = None
         self._last_scheduled = time.monotonic()
 
+    def reconfigure(self, launch: Launch) -> None:
+        assert launch.policy
+        self.planner.reconfigure(launch.policy)
+        self.cache.reconfigure(launch.policy)
+
     def has_requests(self) -> bool:
         if request := self.pins.next_request():
             self._warm_up = request
@@ -74,8 +79,11 @@ class AscendScheduler(Steerable):
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         now = self._last_scheduled = time.monotonic()
-        self._release_unblocked()
-        plan = self.planner.plan(now)
+        for request in self.take_unblocked():
+            self.waiting.add_request(request)
+        # Under `--prefill-schedule-interval`, all ranks prefill in the same steps.
+        defers = self.defers_prefill(*args, **kwargs)
+        plan = self.planner.plan(now, prefill=not defers)
         self._make_room(plan, now)
         output = self._schedule_within(plan, *args, **kwargs)
 
@@ -86,6 +94,8 @@ class AscendScheduler(Steerable):
             if not job.admitted:
                 self.cache.wants(request_id, [])
         self.planner.started(scheduled, now)
+        if not defers:
+            self.lift_cadence(output.total_num_scheduled_tokens >= self.max_num_scheduled_tokens)
         return output
 
     def _make_room(self, plan: Plan, now: float) -> None:
@@ -102,35 +112,28 @@ class AscendScheduler(Steerable):
             )
 
     def _schedule_within(self, plan: Plan, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        idle = chain(self.planner.prefilling, plan.loads)
-        self.grants = {job.id: 0 for job in idle}
+        self.grants = {job.id: 0 for job in self.planner.prefilling}
+        # vLLM may decide against a load, and the prompt must then go on all the same.
+        self.grants.update((job.id, self.block_size) for job in plan.loads)
         self.grants.update((job.id, tokens) for job, tokens in plan.grants.items())
         self.default_grant = None if plan.decodes else 0
 
-        pool, blocked = self.waiting, self.skipped_waiting  # type: ignore[has-type]
-        planned = chain(plan.loads, plan.grants)
-        offered = [request for job in planned if (request := pool.take(job.id))]
-        self.waiting, self.skipped_waiting = FCFSRequestQueue(offered), FCFSRequestQueue()
-        try:
-            return super().schedule(*args, **kwargs)
-        finally:
-            left, skipped = self.waiting, self.skipped_waiting
-            self.waiting, self.skipped_waiting = pool, blocked
-            for request in (*left, *skipped):
-                if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
-                    _refresh(job := self._jobs[request.request_id], request)
-                    self.planner.loading(job)
-                    blocked.add_request(request)
-                elif request in offered:  # it keeps its place, and its time limit
-                    pool.put_back(request)
-                else:  # preempted just now
-                    pool.add_request(request)
-
-    def _release_unblocked(self) -> None:
-        if ready := [request for request in self.skipped_waiting if self.is_ready(request)]:
-            self.skipped_waiting.remove_requests(ready)
-            for request in ready:
+        loads, prompts = (
+            [request for job in jobs if (request := self.waiting.take(job.id))]
+            for jobs in (plan.loads, plan.grants)
+        )
+        with self.offering(loads, prompts) as left:
+            output = super().schedule(*args, **kwargs)
+        for request in left:
+            if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+                _refresh(job := self._jobs[request.request_id], request)
+                self.planner.loading(job)
+                self.blocked.add_request(request)
+            elif request in loads or request in prompts:  # it keeps its place, and its time limit
+                self.waiting.put_back(request)
+            else:  # preempted just now
                 self.waiting.add_request(request)
+        return output
 
     def _on_waiting(self, request: Request) -> None:
         job = self._jobs.get(request.request_id)
@@ -177,7 +180,7 @@ class AscendScheduler(Steerable):
                 _refresh(job, self.requests[job.id])
                 if job in self.planner.waiting:  # preempted with this token in flight
                     self.planner.returned(job)
-        for request in self.skipped_waiting:
+        for request in self.blocked:
             job = jobs.get(request.request_id)
             if job and request.status == RequestStatus.WAITING_FOR_STREAMING_REQ:
                 self.planner.withdrawn(job)

@@ -1,10 +1,12 @@
 """vLLM's engine as the policy sees it: what it has cached, and which grants it would take."""
 
+import sys
 from collections.abc import Collection
 from typing import Any
 
 from vllm.v1.request import RequestStatus
 
+from ascend_serving.engine.compat import kv
 from ascend_serving.engine.kv.cache import MARK_TOKENS, KvCache
 from ascend_serving.scheduler.admission.engine import Remote
 from ascend_serving.scheduler.job import Job
@@ -17,21 +19,20 @@ class View:
         self._manager = scheduler.kv_cache_manager
         self._pool = self._manager.block_pool
         self._cache = cache
+        self._watermark = kv.watermark_blocks(self._manager)
 
     def free_blocks(self) -> int:
-        return self._pool.get_num_free_blocks()
+        return self._pool.get_num_free_blocks() - self._watermark * bool(self._scheduler.running)
 
     def lookup(self, job: Job) -> int:
         request = self._requests[job.id]
-        groups, job.cached = self._scheduler.cached_prefix(request)
-        job.shared_prefix = self._scheduler.prefix_without_state(request)
-        blocks = [block for group in groups for block in group]
+        blocks, job.cached, job.shared_prefix = kv.find_hit(self._scheduler, request)
         self._cache.wants(job.id, blocks)
         return sum([block.ref_cnt > 0 for block in blocks])
 
     def leader(self, job: Job, prefilling: Collection[Job]) -> Job | None:
         request, size = self._requests[job.id], self._pool.hash_block_size
-        if not self._manager.enable_caching or request.skip_reading_prefix_cache:
+        if not kv.reads_cache(self._manager, request):
             return None
         index = (job.cached + MARK_TOKENS - 1) // size
         if needed := request.block_hashes[index : index + 1]:
@@ -77,5 +78,21 @@ class View:
         if position < job.shared_prefix:
             tokens = min(tokens, job.shared_prefix - position)
         if request.has_encoder_inputs:
-            tokens = min(tokens, self._scheduler.encoder_reach(request, position))
+            tokens = min(tokens, self._encoder_reach(request, position))
         return self._scheduler.aligned(request, position, tokens)
+
+    def _encoder_reach(self, request: Any, position: int) -> int:
+        """The tokens from `position` to the first input that the encoder has no room for."""
+        if self._scheduler.is_encoder_decoder:  # the inputs are not among the tokens
+            return sys.maxsize
+        cache = self._scheduler.encoder_cache_manager
+        room, cached = cache.num_freeable_slots, set()
+        for feature in request.mm_features:
+            place, name = feature.mm_position, feature.identifier
+            if place.offset + place.length > position and name not in cached:
+                cached.add(name)
+                # One that is cached and unused stops being freeable when it is taken up.
+                room -= 0 if cache.cached.get(name) else place.get_num_embeds()
+                if room < 0:
+                    return max(0, place.offset - position - self._scheduler.prefill_lookahead)
+        return sys.maxsize
