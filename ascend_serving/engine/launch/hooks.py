@@ -13,7 +13,6 @@ from typing import Any, NoReturn
 
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
-from vllm.usage.usage_lib import UsageContext
 
 from ascend_serving.config.api_keys import has_tenant_keys, read_tenant_keys
 from ascend_serving.config.errors import LaunchError
@@ -177,7 +176,7 @@ def _create_engine_config(
             for warning in stray_keys(_top_level(args)):
                 logger.warning("%s", warning)
             return original(args, usage_context, *more, **kwargs)
-        _check_vllm(usage_context)
+        _check_vllm(serves_http=getattr(args, "from_command_line", False))
         switched_off()  # refuses a bad value before any weights load
         choice = _serving_device()
         line = read_line(args, choice.device, usage_context)
@@ -197,12 +196,12 @@ def _create_engine_config(
     return config
 
 
-def _check_vllm(usage: UsageContext | None) -> None:
+def _check_vllm(serves_http: bool) -> None:
     # vllm-ascend rebinds vLLM's scheduler here, and the check imports its subclasses.
     current_platform.pre_register_and_update()
     used = {
         check.Part.ENGINE: True,
-        check.Part.SERVER: usage is UsageContext.OPENAI_API_SERVER,
+        check.Part.SERVER: serves_http,
         check.Part.ASCEND: current_platform.device_type == Device.NPU.value,
     }
     check.require([part for part, is_used in used.items() if is_used])
