@@ -26,6 +26,7 @@ from ascend_serving.engine.compat.kv import block_hasher
 from ascend_serving.scheduler.cost.model import Work
 
 _TOKEN, _STOP = 1, 2
+_KEYS = ("tenant", "session", "background")
 _KV_SAMPLE_EVERY = 0.1
 _IDLE_STEP = 0.001  # what the engine core sleeps after a step with nothing in it
 _STUCK_STEPS = 1000  # of these in a row
@@ -141,7 +142,7 @@ class Simulation:
             self._trace.prompt_tokens(index, self._seed) if unique else [0] * record.prompt_tokens
         )
         rest = self._replica.config.model_config.max_model_len - record.prompt_tokens
-        keys = {name: self._trace.label(name, index) for name in ("tenant", "session")}
+        keys = {name: value for name in _KEYS if (value := self._trace.label(name, index))}
         params = SamplingParams(max_tokens=rest, stop_token_ids=[_STOP], extra_args=keys)
         request = Request(
             str(index),

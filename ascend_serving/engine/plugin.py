@@ -3,6 +3,7 @@
 import os
 import sys
 
+from ascend_serving.config.emulation import PLATFORM, emulated_device
 from ascend_serving.ops.device import Device, detect_device, installed_version
 
 NAME = "ascend_serving"
@@ -20,6 +21,8 @@ def register() -> None:
 
 def cpu_platform() -> str | None:
     """Our platform, only where nothing else would serve: vLLM allows one out-of-tree platform."""
+    if emulated_device():
+        return PLATFORM
     has_cpu_kernels = "cpu" in (installed_version("vllm") or "") or sys.platform == "darwin"
     ascend_loads = installed_version("vllm-ascend") is not None and is_allowed("ascend")
     if has_cpu_kernels or ascend_loads or detect_device().device is not Device.CPU:

@@ -20,9 +20,9 @@ from ascend_serving.bench.profile import read_profile
 from ascend_serving.bench.replica import Replica
 from ascend_serving.engine.scheduling.translate import refusal_in
 from ascend_serving.scheduler.admission.overload import Refusal
+from tests.support.features import give_encoder
 from tests.support.harness import SLO, Watched, answer, ours, trace
 from tests.support.launch_lines import CHUNKING, S
-from tests.support.models import write_config
 
 KEYS = CHUNKING | {"constraints": "engine", "chunk_size": 256, "policy": "priority", "slo": SLO}
 
@@ -101,19 +101,7 @@ def test_speculative_decoding(qwen):
     assert any(step.preempted_req_ids for step in steps)
 
 
-def test_multimodal_input(tmp_path, monkeypatch):
-    class Budget:
-        """Stands in for the image processor, which only sizes the encoder's cache."""
-
-        encoder_compute_budget = encoder_cache_size = 300
-        mm_max_toks_per_item = {"image": 300}  # noqa: RUF012
-
-        def __init__(self, *args): ...
-
-    monkeypatch.setattr(
-        "vllm.multimodal.MULTIMODAL_REGISTRY.supports_multimodal_inputs", lambda _: True
-    )
-    monkeypatch.setattr("vllm.v1.core.sched.scheduler.MultiModalBudget", Budget)
+def test_multimodal_input(qwen):
     requests = workload()
     for request in requests:
         item, place = MultiModalKwargsItem.dummy(), PlaceholderRange(offset=10, length=280)
@@ -122,7 +110,9 @@ def test_multimodal_input(tmp_path, monkeypatch):
                 data=item, modality="image", identifier=request.request_id, mm_position=place
             )
         ]
-    steps = drive(scheduler_for(write_config(tmp_path)), requests)
+    scheduler = scheduler_for(qwen)
+    give_encoder(scheduler, 300)
+    steps = drive(scheduler, requests)
     assert {i for step in steps for i in step.scheduled_encoder_inputs} == set("012345")
 
 

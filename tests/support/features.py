@@ -96,6 +96,11 @@ def mtp(drafts):
     )
 
 
+def give_encoder(scheduler, tokens):
+    scheduler.encoder_cache_manager = EncoderCacheManager(tokens)
+    scheduler.max_num_encoder_input_tokens = tokens
+
+
 def with_policy(replica, **changes):
     """Change our settings in place, on a replica from `equipped`."""
     launch = replica.config.scheduler_config.ascend_serving
@@ -165,9 +170,8 @@ class Featured(Watched):
         self.aborted = set()
         self._written = Counter()
         self._accepts = random.Random(seed)
-        if size := features.encoder_cache:
-            self.scheduler.encoder_cache_manager = EncoderCacheManager(size)
-            self.scheduler.max_num_encoder_input_tokens = size
+        if features.encoder_cache:
+            give_encoder(self.scheduler, features.encoder_cache)
         if features.kv_role:
             self.scheduler.connector.run = self
 

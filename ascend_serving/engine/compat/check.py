@@ -26,7 +26,7 @@ class Part(Enum):
     SERVER = ("server", "recording"), ("server",)
     CPU = ("cpu",), ("engine/cpu",)
     ASCEND = ("ascend",), ()
-    EMULATION = ("emulation",), ("engine/emulation",)
+    EMULATION = ("emulation",), ("bench/emulation",)
     COMMANDS = ("commands", "simulation"), ("bench", "cli")
 
 

@@ -38,6 +38,10 @@ def policy_flags(args: Any) -> dict[str, Any]:
     return {name: getattr(type(args), name) for name in _POLICY_FLAGS if hasattr(args, name)}
 
 
+def is_diffusion(config: Any) -> bool:
+    return getattr(config, "diffusion_config", None) is not None
+
+
 def option(parser: Any, flag: str) -> Any:
     """The argparse action behind one of vLLM's flags."""
     return parser._option_string_actions[flag]

@@ -42,6 +42,7 @@ SEATS = Symbol(f"{_BASE}.max_num_active_reqs", f"{_BASE}.max_num_running_reqs")
 ENCODER_CACHE = Symbol(f"{_BASE}.encoder_cache_manager")
 LOOKAHEAD = Symbol(f"{_BASE}.num_lookahead_tokens")
 PREFILL_LOOKAHEAD = Symbol(f"{_BASE}.num_prefill_lookahead", f"{_BASE}.use_eagle")
+TALLY = Symbol(f"{_BASE}.queued_workload_tally", optional=True)
 CADENCE = Symbol(f"{_BASE}.prefill_capacity_bound", optional=True)
 
 
@@ -61,6 +62,7 @@ def hooked_scheduler() -> Any:
             # The requests that wait for a grammar, remote KV or more input.
             self.blocked: Any = getattr(self, BLOCKED.name)
             self._deferred: set[Any] = self.deferred_waiting if DEFERRED.exists else set()
+            self.tally = self.queued_workload_tally if TALLY.exists else None
             # Without overlap, these runners expect real tokens where the base puts placeholders.
             self._no_placeholders = not self.scheduler_config.async_scheduling and bool(
                 self.num_spec_tokens or self.use_pp

@@ -1,6 +1,7 @@
 """Wrap the vLLM methods that all four ways in pass through."""
 
 import argparse
+import contextlib
 import json
 import os
 import signal
@@ -15,24 +16,17 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from ascend_serving.config.api_keys import has_tenant_keys, read_tenant_keys
+from ascend_serving.config.emulation import emulated_device
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.launch import resolve
 from ascend_serving.config.launch_file import FromFile
 from ascend_serving.config.notices import stray_keys
+from ascend_serving.config.request_log import check_request_log, request_log_path
 from ascend_serving.config.schema import SCHEDULER, is_ours
 from ascend_serving.config.source import read_additional_config, read_data
 from ascend_serving.engine.compat import check
 from ascend_serving.engine.compat import launch as compat
-from ascend_serving.engine.inputs import caller, guards
-from ascend_serving.engine.kv import cache_size
-from ascend_serving.engine.launch.arguments import apply_launch, read_line
-from ascend_serving.engine.launch.checkpoint import cannot_set_up, cause_of
-from ascend_serving.engine.launch.resolved import attach
-from ascend_serving.engine.launch.summary import as_table, summarise
-from ascend_serving.engine.worker import hooks as worker
-from ascend_serving.engine.worker.vendor_ops import switched_off
 from ascend_serving.errors import UserError
-from ascend_serving.ops.device import Choice, Device, DeviceError, select_device
+from ascend_serving.ops.device import Device, DeviceError, select_device
 
 # Under vLLM's name, so that its log settings apply.
 logger = init_logger("vllm.ascend_serving")
@@ -49,16 +43,25 @@ def install() -> None:
     compat.LOAD_CONFIG_FILE.wrap(_load_config_file)
     compat.FROM_CLI_ARGS.wrap(_from_cli_args)
     compat.CREATE_ENGINE_CONFIG.wrap(_create_engine_config)
+    # A plain launch must start on any vLLM. The check refuses one that needs what is missing.
+    with contextlib.suppress(ImportError):
+        _hook_requests_and_workers()
+
+
+def _hook_requests_and_workers() -> None:
+    from ascend_serving.engine.inputs import caller, guards
+    from ascend_serving.engine.kv import cache_size
+    from ascend_serving.engine.scheduling import observer
+    from ascend_serving.engine.worker import hooks as worker
+
+    def validate(original: Any, processor: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
+        caller.validate_params(processor.vllm_config, params)
+        return original(processor, params, *args, **kwargs)
+
     compat.PROCESS_INPUTS.wrap(caller.process_inputs)
-    compat.VALIDATE_PARAMS.wrap(_validate_params)
-    guards.install()
-    worker.install()
-    cache_size.install()
-
-
-def _validate_params(original: Any, processor: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
-    caller.validate_params(processor.vllm_config, params)
-    return original(processor, params, *args, **kwargs)
+    compat.VALIDATE_PARAMS.wrap(validate)
+    for module in (caller, guards, worker, cache_size, observer):
+        module.install()
 
 
 def _add_cli_args(original: Any, parser: Any, *args: Any, **kwargs: Any) -> Any:
@@ -104,6 +107,8 @@ def _from_cli_args(
         args = original(cls, namespace, *more, **kwargs)
     except (OSError, ValueError) as error:  # offline, vLLM looks the model up here
         if getattr(namespace, "our_command", False):
+            from ascend_serving.engine.launch.checkpoint import cannot_set_up
+
             raise cannot_set_up(namespace.model, error) from None
         raise
     args.from_command_line = True
@@ -115,7 +120,8 @@ def _from_cli_args(
     middleware = getattr(namespace, "middleware", None)
     # This variable is ModelArts' own, so it must not change a plain `vllm serve`.
     watches_npu = getattr(namespace, "our_command", False) and "NPU_STATUS_FILE_PATH" in os.environ
-    wanted = _concerns_us(args) or has_tenant_keys() or watches_npu
+    wanted = _concerns_us(args) or has_tenant_keys() or request_log_path() or watches_npu
+    args.has_middleware = middleware is not None and bool(wanted)
     if middleware is not None and wanted and MIDDLEWARE not in middleware:
         namespace.middleware = [*middleware, MIDDLEWARE]
         # SIGHUP asks the API process to reload. Every other process inherits this, and survives it.
@@ -139,7 +145,7 @@ def _top_level(args: Any) -> dict[str, Any]:
 
 def _concerns_us(args: Any) -> bool:
     old = getattr(args, "old_flags", None) or args.scheduling_policy == "wfq"
-    return any(map(is_ours, _top_level(args))) or bool(old)
+    return any(map(is_ours, _top_level(args))) or bool(old or emulated_device())
 
 
 def check_keys(args: Any) -> None:
@@ -172,28 +178,22 @@ def _create_engine_config(
         check_keys(args)
         if isinstance(args.additional_config, str):
             args.additional_config = read_additional_config(args.additional_config)
-        if not _concerns_us(args):
-            for warning in stray_keys(_top_level(args)):
-                logger.warning("%s", warning)
-            return original(args, usage_context, *more, **kwargs)
-        _check_vllm(serves_http=getattr(args, "from_command_line", False))
-        switched_off()  # refuses a bad value before any weights load
-        choice = _serving_device()
-        line = read_line(args, choice.device, usage_context)
-        launch = resolve(line)
+        check_request_log()
+        has_middleware = getattr(args, "has_middleware", False)
+        if _concerns_us(args) or has_middleware:
+            _check_vllm(serves_http=has_middleware and args.from_command_line)
+        if _concerns_us(args):
+            # Only now, since it imports what the check has just found.
+            from ascend_serving.engine.launch.configure import configure
+
+            return configure(
+                args, usage_context, lambda ours: original(ours, usage_context, *more, **kwargs)
+            )
     except (UserError, DeviceError) as error:
         _refuse(args, error)
-    try:
-        config = original(apply_launch(args, line, launch), usage_context, *more, **kwargs)
-    except (ValueError, NotImplementedError) as error:
-        _refuse(args, LaunchError(f"vLLM says: {cause_of(error)}"))
-    summary = summarise(line, launch)
-    attach(config, launch, summary, line)
-    table = as_table(summary | {"device": f"{choice.device.value} ({choice.reason})"})
-    logger.info("ascend-serving:\n%s", table)
-    for warning in launch.warnings:
+    for warning in stray_keys(_top_level(args)):
         logger.warning("%s", warning)
-    return config
+    return original(args, usage_context, *more, **kwargs)
 
 
 def _check_vllm(serves_http: bool) -> None:
@@ -203,22 +203,8 @@ def _check_vllm(serves_http: bool) -> None:
         check.Part.ENGINE: True,
         check.Part.SERVER: serves_http,
         check.Part.ASCEND: current_platform.device_type == Device.NPU.value,
+        check.Part.EMULATION: bool(emulated_device()),
     }
     check.require([part for part, is_used in used.items() if is_used])
     if warning := check.untested_warning():
         logger.warning_once("%s", warning)
-
-
-def _serving_device() -> Choice:
-    """Our choice, held against the platform that vLLM has already loaded."""
-    choice = select_device()
-    loaded = current_platform.device_type
-    if loaded == choice.device.value:
-        return choice
-    if loaded == Device.NPU.value and choice.device is Device.CPU and "=" not in choice.reason:
-        return Choice(Device.NPU, "vllm-ascend is loaded")
-    raise DeviceError(
-        f"The device should be {choice.device.value} ({choice.reason}), but vLLM loaded its "
-        f"{loaded or 'empty'} platform. Launch with `ascend-serving serve`, which sets "
-        "VLLM_PLUGINS to suit, or set ASCEND_SERVING_DEVICE."
-    )

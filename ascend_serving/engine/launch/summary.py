@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from ascend_serving.config.emulation import emulated_device
 from ascend_serving.config.launch import Launch
 from ascend_serving.config.launch_line import LaunchLine
 
@@ -12,6 +13,7 @@ def summarise(line: LaunchLine, launch: Launch) -> dict[str, Any]:
     vllm_chunks = line.chunked_prefill_flag is not False and line.model.can_chunk
     summary: dict[str, Any] = {
         "device": line.device.value,
+        "emulated": emulated_device(),
         "scheduler": "ascend" if policy else "vllm",
         "chunked_prefill": policy.chunking if policy else vllm_chunks,
         "prefix_caching": line.caches_prefixes(launch.prefix_caching),

@@ -54,7 +54,7 @@ class AscendScheduler(HookedScheduler):
         # `policy` is vLLM's own attribute.
         self.planner = Policy(launch.policy, describe_engine(self, self.pins.blocks), self.view)
         self.max_num_scheduled_tokens = self.planner.settings.step_tokens
-        self.waiting: Any = WaitingQueue(self._on_waiting)
+        self.waiting: Any = WaitingQueue(self._on_waiting, self.tally)
         self.rejected: Counter[str] = Counter()
         self._jobs: dict[str, Job] = {}
         self._warm_up: Request | None = None

@@ -1,0 +1,57 @@
+"""Resolve a line that has our keys, and have vLLM build the config for it."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+
+from ascend_serving.config.errors import LaunchError
+from ascend_serving.config.launch import resolve
+from ascend_serving.config.schema import SCHEDULER
+from ascend_serving.engine.compat.launch import is_diffusion
+from ascend_serving.engine.launch.arguments import apply_launch, read_line
+from ascend_serving.engine.launch.checkpoint import cause_of
+from ascend_serving.engine.launch.resolved import attach
+from ascend_serving.engine.launch.summary import as_table, summarise
+from ascend_serving.engine.worker.vendor_ops import switched_off
+from ascend_serving.ops.device import OVERRIDE, Choice, Device, DeviceError, select_device
+
+logger = init_logger("vllm.ascend_serving")
+
+
+def configure(args: Any, usage_context: Any, create_config: Callable[[Any], Any]) -> Any:
+    switched_off()  # refuses a bad value before any weights load
+    choice = _serving_device()
+    line = read_line(args, choice.device, usage_context)
+    launch = resolve(line)
+    try:
+        config = create_config(apply_launch(args, line, launch))
+    except (ValueError, NotImplementedError) as error:
+        raise LaunchError(f"vLLM says: {cause_of(error)}") from None
+    if launch.policy and is_diffusion(config):
+        raise LaunchError(f"A diffusion model needs vLLM's own scheduler. Remove {SCHEDULER}.")
+    summary = summarise(line, launch)
+    attach(config, launch, summary, line)
+    table = as_table(summary | {"device": f"{choice.device.value} ({choice.reason})"})
+    logger.info("ascend-serving:\n%s", table)
+    for warning in launch.warnings:
+        logger.warning("%s", warning)
+    return config
+
+
+def _serving_device() -> Choice:
+    """Our choice, held against the platform that vLLM has already loaded."""
+    choice = select_device()
+    loaded = current_platform.device_type
+    if loaded == choice.device.value:
+        return choice
+    asked = os.environ.get(OVERRIDE, "").strip()
+    if loaded == Device.NPU.value and choice.device is Device.CPU and not asked:
+        return Choice(Device.NPU, "vllm-ascend is loaded")
+    raise DeviceError(
+        f"The device should be {choice.device.value} ({choice.reason}), but vLLM loaded its "
+        f"{loaded or 'empty'} platform. Launch with `ascend-serving serve`, which sets "
+        f"VLLM_PLUGINS to suit, or set {OVERRIDE}."
+    )
