@@ -31,6 +31,19 @@ _POLICY_FLAGS = (
     "cache_aware_admission_window",
     "cache_aware_admission_threshold",
 )
+_GRAPH_SIZES = (
+    "cudagraph_capture_sizes",
+    "max_cudagraph_capture_size",
+    "prefill_cudagraph_capture_token_sizes",
+    "max_prefill_cudagraph_capture_tokens",
+    "decode_cudagraph_capture_request_sizes",
+    "max_decode_cudagraph_capture_requests",
+)
+
+
+def sets_graph_sizes(args: Any) -> bool:
+    sections = (args, args.compilation_config)
+    return any(getattr(section, name, None) for section in sections for name in _GRAPH_SIZES)
 
 
 def policy_flags(args: Any) -> dict[str, Any]:

@@ -4,16 +4,18 @@ import copy
 import os
 from typing import Any
 
-from vllm.config import CUDAGraphMode, KVTransferConfig
+from vllm.config import CUDAGraphMode
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
+from ascend_serving.config import ascend_keys
 from ascend_serving.config.api_keys import read_tenant_keys
 from ascend_serving.config.launch import Launch
 from ascend_serving.config.launch_line import LaunchLine
 from ascend_serving.config.scheduler_choice import OUR_SCHEDULER
 from ascend_serving.config.schema import is_ours
-from ascend_serving.engine.compat.launch import policy_flags
+from ascend_serving.engine.compat import ascend
+from ascend_serving.engine.compat.launch import policy_flags, sets_graph_sizes
 from ascend_serving.engine.launch.checkpoint import read_model
 from ascend_serving.ops.device import Device
 
@@ -25,12 +27,12 @@ ACCELERATOR_DEFAULTS = (2048, 256)
 def read_line(args: Any, device: Device, usage: UsageContext | None) -> LaunchLine:
     model, drafts = read_model(args)
     default_budget, default_seats = _batch_defaults(args, device, usage)
-    compilation = args.compilation_config
+    config = args.additional_config
     scheduler_cls = args.scheduler_cls
     return LaunchLine(
         model=model,
         device=device,
-        additional_config=args.additional_config,
+        additional_config=config,
         default_budget=default_budget,
         default_seats=default_seats,
         budget=args.max_num_batched_tokens,
@@ -52,22 +54,19 @@ def read_line(args: Any, device: Device, usage: UsageContext | None) -> LaunchLi
         enforce_eager=args.enforce_eager,
         launch_blocking=os.environ.get("ASCEND_LAUNCH_BLOCKING") == "1",
         graph_mode_flag=_graph_mode_flag(args),
-        graph_sizes_flag=any(
-            (
-                args.cudagraph_capture_sizes,
-                args.max_cudagraph_capture_size,
-                compilation.cudagraph_capture_sizes,
-                compilation.max_cudagraph_capture_size,
-            )
-        ),
+        graph_sizes_flag=sets_graph_sizes(args),
         fine_graph_sizes=args.performance_mode == "interactivity",
         tensor_parallel=args.tensor_parallel_size,
         pipeline_parallel=args.pipeline_parallel_size,
         context_parallel=args.decode_context_parallel_size * args.prefill_context_parallel_size > 1,
         data_parallel=args.data_parallel_size > 1,
         kv_connector=bool(args.kv_transfer_config or args.kv_offloading_size),
-        is_310p=_is_310p(),
-        flashcomm2=_flashcomm2(args.additional_config),
+        kv_role=args.kv_transfer_config and args.kv_transfer_config.kv_role,
+        is_310p=ascend.is_310p(),
+        flashcomm2=ascend.asks_for_flashcomm2(config),
+        rejected_keys=ascend.rejected(
+            ascend_keys.keys_without_effect(config) + ascend_keys.removed_keys(config)
+        ),
     )
 
 
@@ -83,23 +82,6 @@ def _batch_defaults(args: Any, device: Device, usage: UsageContext | None) -> tu
     return budget * scale, seats * scale
 
 
-def _is_310p() -> bool:
-    if current_platform.device_type != Device.NPU.value:
-        return False
-    from vllm_ascend.utils import is_310p
-
-    return is_310p()
-
-
-def _flashcomm2(config: dict[str, Any]) -> bool:
-    """As in vllm-ascend, the key wins over the variable."""
-    variable = os.environ.get("VLLM_ASCEND_FLASHCOMM2_PARALLEL_SIZE", "0")
-    return str(config.get("enable_flashcomm2_parallel_size", variable)).strip() not in (
-        "0",
-        "False",
-    )
-
-
 def _graph_mode_flag(args: Any) -> str | None:
     compilation = args.compilation_config
     if compilation.cudagraph_mode is not None:
@@ -110,7 +92,8 @@ def _graph_mode_flag(args: Any) -> str | None:
 def apply_launch(args: Any, line: LaunchLine, launch: Launch) -> Any:
     """A copy of `args` that makes vLLM do what was resolved, with our keys taken out."""
     args = copy.copy(args)
-    args.additional_config = {k: v for k, v in args.additional_config.items() if not is_ours(k)}
+    kept = ascend_keys.without(args.additional_config, line.rejected_keys)
+    args.additional_config = {k: v for k, v in kept.items() if not is_ours(k)}
     args.enable_prefix_caching = launch.prefix_caching
     if launch.graph.asked and launch.graph.name is None and line.launch_blocking:
         args.enforce_eager = True  # vllm-ascend would refuse to start
@@ -118,11 +101,7 @@ def apply_launch(args: Any, line: LaunchLine, launch: Launch) -> Any:
         args.cudagraph_capture_sizes = list(launch.graph.sizes)
         args.max_num_seqs = launch.seats
     if launch.swap_bytes:
-        args.kv_transfer_config = KVTransferConfig(
-            kv_connector="SimpleCPUOffloadConnector",
-            kv_role="kv_both",
-            kv_connector_extra_config={"cpu_bytes_to_use": launch.swap_bytes},
-        )
+        args.kv_transfer_config = ascend.swap_connector(launch.swap_bytes)
     if launch.policy is None:
         return args
 

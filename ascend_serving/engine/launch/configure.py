@@ -9,6 +9,7 @@ from vllm.platforms import current_platform
 
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.launch import resolve
+from ascend_serving.config.scheduler_choice import OUR_SCHEDULER
 from ascend_serving.config.schema import SCHEDULER
 from ascend_serving.engine.compat.launch import is_diffusion
 from ascend_serving.engine.launch.arguments import apply_launch, read_line
@@ -28,10 +29,12 @@ def configure(args: Any, usage_context: Any, create_config: Callable[[Any], Any]
     launch = resolve(line)
     try:
         config = create_config(apply_launch(args, line, launch))
-    except (ValueError, NotImplementedError) as error:
+    except (ValueError, AssertionError, RuntimeError) as error:  # vllm-ascend refuses with each
         raise LaunchError(f"vLLM says: {cause_of(error)}") from None
     if launch.policy and is_diffusion(config):
         raise LaunchError(f"A diffusion model needs vLLM's own scheduler. Remove {SCHEDULER}.")
+    if launch.policy and (other := config.scheduler_config.scheduler_cls) != OUR_SCHEDULER:
+        raise LaunchError(f"The line selects both our scheduler and {other}. Remove one of them.")
     summary = summarise(line, launch)
     attach(config, launch, summary, line)
     table = as_table(summary | {"device": f"{choice.device.value} ({choice.reason})"})

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import copy
 import json
 import os
 import signal
@@ -15,6 +16,7 @@ from typing import Any, NoReturn
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
+from ascend_serving.config import ascend_keys
 from ascend_serving.config.api_keys import has_tenant_keys, read_tenant_keys
 from ascend_serving.config.emulation import emulated_device
 from ascend_serving.config.errors import LaunchError
@@ -23,7 +25,7 @@ from ascend_serving.config.notices import stray_keys
 from ascend_serving.config.request_log import check_request_log, request_log_path
 from ascend_serving.config.schema import SCHEDULER, is_ours
 from ascend_serving.config.source import read_additional_config, read_data
-from ascend_serving.engine.compat import check
+from ascend_serving.engine.compat import ascend, check
 from ascend_serving.engine.compat import launch as compat
 from ascend_serving.errors import UserError
 from ascend_serving.ops.device import Device, DeviceError, select_device
@@ -193,6 +195,9 @@ def _create_engine_config(
         _refuse(args, error)
     for warning in stray_keys(_top_level(args)):
         logger.warning("%s", warning)
+    if unused := ascend.rejected(ascend_keys.keys_without_effect(_top_level(args))):
+        args = copy.copy(args)
+        args.additional_config = ascend_keys.without(args.additional_config, unused)
     return original(args, usage_context, *more, **kwargs)
 
 
