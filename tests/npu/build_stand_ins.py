@@ -10,30 +10,36 @@ LIBRARIES = ("ascendcl", "hccl", "acl_op_compiler", "ge_runner", "graph", "acl_t
 CANN_SYMBOL = re.compile(r"acl|Hccl|Msprof|rt[A-Z]|_ZN?K?(2ge|3atb)|_ZT[ISV]N(2ge|3atb)")
 # These return text, which torch_npu reads after a failure.
 TEXTS = {"aclGetRecentErrMsg": '"no NPU"', "aclrtGetSocName": '"Ascend910B1"'}
-# torch_npu expects torch's CPU build. PyPI has the CUDA build, whose allocator has registered the
-# same settings already, and a second registration aborts. A preloaded library skips it.
-REGISTER_ALLOCATOR_SETTINGS = "registerDeviceConfigParserHook"
+# torch_npu expects torch's CPU build. PyPI has the CUDA build, whose allocator has taken the names
+# of some settings, and taking one twice aborts. Preloaded, this gives each allocator its own names.
+PRELOAD = """
+#include <string>
+#include <unordered_set>
+using Keys = std::unordered_set<std::string>;
+namespace c10::CachingAllocator {
+struct AcceleratorAllocatorConfig { static Keys& getMutableKeys(); };
+Keys& AcceleratorAllocatorConfig::getMutableKeys() { return *new Keys; }
+}
+"""
 
 
 def main(folder):
     package = Path(sysconfig.get_path("platlib"), "torch_npu")
-    needed = symbols("--undefined-only", *package.rglob("*.so"))
-    own = symbols("--defined-only", package / "lib" / "libtorch_npu.so")
+    listing = subprocess.check_output(
+        ["nm", "-D", "--undefined-only", *package.rglob("*.so")], text=True
+    )
+    symbols = sorted({word for word in listing.split() if CANN_SYMBOL.match(word)})
+    source = "".join(
+        f"long {name}(void) {{ return (long) {TEXTS.get(name, 500000)}; }}\n" for name in symbols
+    )
     folder.mkdir(exist_ok=True)
     for name in LIBRARIES:
-        build(folder / f"lib{name}.so", filter(CANN_SYMBOL.match, needed))
-    build(folder / "preload.so", (name for name in own if REGISTER_ALLOCATOR_SETTINGS in name))
+        build(folder / f"lib{name}.so", source, "c")
+    build(folder / "preload.so", PRELOAD, "c++")
 
 
-def symbols(*arguments):
-    return sorted(set(subprocess.check_output(["nm", "-D", *arguments], text=True).split()))
-
-
-def build(library, names):
-    source = "".join(
-        f"long {name}(void) {{ return (long) {TEXTS.get(name, 500000)}; }}\n" for name in names
-    )
-    command = ["gcc", "-shared", "-fPIC", "-x", "c", "-", "-o", library]
+def build(library, source, language):
+    command = ["g++", "-shared", "-fPIC", "-x", language, "-", "-o", library]
     subprocess.run(command, input=source, text=True, check=True)
 
 
