@@ -2,12 +2,14 @@
 
 import errno
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from ascend_serving.bench.emulation import launch as emulation
 from ascend_serving.cli.flags import command_parser, parse_line, prepare_environment, split_options
 from ascend_serving.errors import UserError
 from ascend_serving.ops.device import Device, DeviceError, select_device
@@ -18,7 +20,16 @@ DRAIN_SECONDS = 25
 
 def run(argv: list[str]) -> int:
     parser = command_parser("serve", "MODEL [flags]", "Run the OpenAI-compatible server.")
-    _, line = split_options(parser, argv)
+    parser.add_argument(
+        "--emulate",
+        metavar="PROFILE",
+        help="load no weights: each step takes this profile's time, and the tokens are filler",
+    )
+    options, line = split_options(parser, argv)
+    # It asks for a reload, which must not end a server that is still starting.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    if options.emulate is not None:
+        emulation.begin(options.emulate)
     try:
         device = select_device().device
     except DeviceError as error:
@@ -35,6 +46,8 @@ def run(argv: list[str]) -> int:
     compat.SET_UP_ENVIRONMENT.get()()
     args = parse_line(line, shutdown_timeout=DRAIN_SECONDS)
     compat.configure_logging(args)
+    if options.emulate is not None:
+        emulation.adapt_line(args)
     stopped_itself = _watch_server()
     try:
         ServeSubcommand.cmd(args)

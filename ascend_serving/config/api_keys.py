@@ -40,6 +40,11 @@ def has_tenant_keys() -> bool:
     return KEYS in os.environ or KEYS_FILE in os.environ
 
 
+def keys_file() -> Path | None:
+    name = os.environ.get(KEYS_FILE)
+    return Path(name).expanduser() if name else None
+
+
 def read_tenant_keys() -> dict[bytes, str]:
     """From each key's digest to its tenant."""
     sources = {KEYS: os.environ.get(KEYS, "")}

@@ -1,4 +1,4 @@
-"""Run the server as a child: delay SIGTERM, keep to the platform's window, and leave nothing."""
+"""Run the server as a child: pass SIGHUP on, delay SIGTERM, stop in time, and leave nothing."""
 
 import contextlib
 import ctypes
@@ -25,9 +25,17 @@ def supervise(command: list[str], linger: float, drain: float) -> int:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, on_signal)
     prctl = ctypes.CDLL(None).prctl
+    # The server inherits this, so a reload that comes while it starts does not end it.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     server = subprocess.Popen(
         command, start_new_session=True, preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
     )
+
+    def pass_on(number: int, frame: object) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(server.pid, number)
+
+    signal.signal(signal.SIGHUP, pass_on)
     try:
         while (code := _reap(server.pid)) is None:
             now = time.monotonic()

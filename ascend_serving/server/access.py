@@ -25,8 +25,18 @@ class Access:
 
     def __init__(self, operator_keys: list[str]) -> None:
         self._operator_keys = operator_keys
-        self._tenants: dict[bytes, str | None] = dict.fromkeys(map(digest, operator_keys))
-        self._tenants.update(read_tenant_keys())
+        self._tenants: dict[bytes, str | None] = {}
+        self.replace_tenant_keys(read_tenant_keys())
+
+    def replace_tenant_keys(self, keys: dict[bytes, str]) -> bool:
+        """Returns whether they differ from the keys before."""
+        before = self._tenants
+        self._tenants = {**dict.fromkeys(map(digest, self._operator_keys)), **keys}
+        return self._tenants != before
+
+    @property
+    def tenants(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(filter(None, self._tenants.values())))
 
     def admit(self, headers: Headers, audience: Audience) -> Caller:
         if self._tenants:

@@ -5,16 +5,17 @@ failure in its own way, or not at all. So a failure is noted where the engine's 
 the call's ending is written here: the true status if nothing has been sent, else an error event.
 """
 
+import math
 import threading
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm.logger import init_logger
 from vllm.v1.engine.exceptions import EngineDeadError
@@ -26,6 +27,8 @@ from ascend_serving.engine.scheduling.translate import call_header, claimed_keys
 from ascend_serving.scheduler.job import EVERYONE_ELSE
 from ascend_serving.server.audience import route_path
 from ascend_serving.server.failures import Failure, expected, refused, rejected_by_grammar
+from ascend_serving.server.rate_limits import EngineRequest, Meter
+from ascend_serving.server.token_buckets import TokenBuckets
 
 logger = init_logger("vllm.ascend_serving")
 _STOPPED = (HTTPStatus.SERVICE_UNAVAILABLE, "The engine has stopped or is stopping. Retry later.")
@@ -38,13 +41,17 @@ class _Batch:
 
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     size: int = 0
-    sent: bool = False
+    unsent: list[EngineRequest] = field(default_factory=list)
+    is_first: bool = True
 
 
 @dataclass
 class _Call:
+    buckets: TokenBuckets | None = None
+    is_http: bool = False
     failure: Failure | None = None
     batch: _Batch = field(default_factory=_Batch)
+    meter: Meter | None = None  # if its tenant has a rate limit
 
     def fail(self, failure: Failure) -> Failure:
         """The first failure is the cause, and the one that the client hears of."""
@@ -59,7 +66,8 @@ aborts_are_asked_for = threading.Event()
 
 def _this_call() -> _Call:
     """A WebSocket reports its own errors, and each of its requests stands alone."""
-    return _current.get(None) or _Call()
+    call = _current.get(None) or _Call()
+    return call if call.is_http else _Call(call.buckets)
 
 
 def fail(failure: Failure) -> Failure:
@@ -79,40 +87,73 @@ def install() -> None:
 
 
 def _generate(
-    original: Any, engine: Any, prompt: Any, sampling_params: Any, *args: Any, **kwargs: Any
+    original: Any,
+    engine: Any,
+    prompt: Any,
+    sampling_params: Any,
+    request_id: str,
+    *args: Any,
+    **kwargs: Any,
 ) -> AsyncIterator[Any]:
-    source = original(engine, prompt, sampling_params, *args, **kwargs)
-    return _join_call(source, engine, sampling_params)
+    source = original(engine, prompt, sampling_params, request_id, *args, **kwargs)
+    request = EngineRequest(prompt, sampling_params)
+    return _join_call(source, engine, request, compat.is_beam_step(request_id))
 
 
 def _encode(
     original: Any, engine: Any, prompt: Any, pooling_params: Any, *args: Any, **kwargs: Any
 ) -> AsyncIterator[Any]:
     source = original(engine, prompt, pooling_params, *args, **kwargs)
-    return _join_call(source, engine, pooling_params)
+    return _join_call(source, engine, EngineRequest(prompt, pooling_params))
 
 
-def _join_call(source: AsyncGenerator[Any, None], engine: Any, params: Any) -> AsyncIterator[Any]:
+def _join_call(
+    source: AsyncGenerator[Any, None], engine: Any, request: EngineRequest, is_beam: bool = False
+) -> AsyncIterator[Any]:
     """A route makes all of its generators before it reads one, so the first knows their number."""
     call = _this_call()
-    if call.batch.sent:
-        call.batch = _Batch()
+    if call.batch.size and not call.batch.unsent:
+        call.batch = _Batch(is_first=False)
     batch = call.batch
-    batch.size += getattr(params, "n", 1)
+    batch.size += getattr(request.params, "n", 1)
+    batch.unsent.append(request)
 
     async def results() -> AsyncIterator[Any]:
-        batch.sent = True
+        if call.failure:
+            raise call.failure
         try:
-            async with aclosing(source):
-                result = await _send(source, batch)
-                while result is not None:
-                    _raise_if_failed(result, engine, params, batch)
-                    yield result
-                    result = await anext(source, None)
+            together, batch.unsent = batch.unsent, []
+            if together and batch.is_first:
+                _reserve(call, engine, together)
+            # Each step of a beam search sends the prompt again.
+            new_prompt = batch.is_first or not is_beam
+            with call.meter.counting(request, new_prompt) if call.meter else nullcontext() as count:
+                async with aclosing(source):
+                    result = await _send(source, batch)
+                    while result is not None:
+                        _raise_if_failed(result, engine, request.params, batch)
+                        if count:
+                            count(result)
+                        yield result
+                        result = await anext(source, None)
         except Exception as error:
             raise call.fail(_as_failure(error)) from None
 
     return results()
+
+
+def _reserve(call: _Call, engine: Any, requests: list[EngineRequest]) -> None:
+    launch = launch_of(engine.vllm_config)
+    if call.buckets and launch and launch.policy and launch.policy.tenants:
+        tenant = _tenant(requests[0].params)
+        if (limit := launch.policy.tenant(tenant).tokens_per_minute) < math.inf:
+            call.meter = Meter(call.buckets, tenant, limit, engine.model_config)
+            call.meter.reserve(requests)
+
+
+def _tenant(params: Any) -> str:
+    who = caller.current.get() or caller.Caller()
+    return who.tenant_for(claimed_keys(params)) or EVERYONE_ELSE
 
 
 async def _send(source: AsyncIterator[Any], batch: _Batch) -> Any:
@@ -146,10 +187,9 @@ def _note_refusal(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _raise_if_failed(result: Any, engine: Any, params: Any, batch: _Batch) -> None:
     if refusal := refusal_in(result):
-        launch, who = launch_of(engine.vllm_config), caller.current.get() or caller.Caller()
+        launch = launch_of(engine.vllm_config)
         assert launch and launch.policy
-        tenant = who.tenant_for(claimed_keys(params)) or EVERYONE_ELSE
-        raise refused(refusal, batch.size, tenant, launch.policy)
+        raise refused(refusal, batch.size, _tenant(params), launch.policy)
     for choice in result.outputs if isinstance(result.outputs, list) else ():
         if choice.finish_reason == "error":
             # vLLM sends a token with an error only when the request's grammar has rejected it.
@@ -194,12 +234,31 @@ class _Reply:
         return "event-stream" in Headers(raw=self._start["headers"]).get("content-type", "")
 
 
-async def respond(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    if scope["type"] != "http":
-        return await app(scope, receive, send)
-    call = _Call()
-    reply = _Reply(call, send)
+def _with_rate_headers(call: _Call, send: Send) -> Send:
+    async def adding(message: Message) -> None:
+        if call.meter and message["type"] == "http.response.start":
+            MutableHeaders(scope=message).update(call.meter.headers())
+        await send(message)
+
+    return adding
+
+
+async def respond(
+    app: ASGIApp, scope: Scope, receive: Receive, send: Send, buckets: TokenBuckets
+) -> None:
+    call = _Call(buckets, is_http=scope["type"] == "http")
     token = _current.set(call)
+    try:
+        if call.is_http:
+            await _answer(call, app, scope, receive, _with_rate_headers(call, send))
+        else:
+            await app(scope, receive, send)
+    finally:
+        _current.reset(token)
+
+
+async def _answer(call: _Call, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    reply, path = _Reply(call, send), route_path(scope)
     try:
         await app(scope, receive, reply.send)
     except Exception:
@@ -208,10 +267,7 @@ async def respond(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> N
                 call.fail(Failure(*INTERNAL))
             raise
     finally:
-        _current.reset(token)
         if call.failure and not reply.started:
-            await call.failure.response(route_path(scope))(scope, receive, send)
+            await call.failure.response(path)(scope, receive, send)
         elif call.failure and reply.is_open_stream:
-            event = call.failure.event(route_path(scope))
-            await send({"type": "http.response.body", "body": event})
-    return None
+            await send({"type": "http.response.body", "body": call.failure.event(path)})

@@ -24,6 +24,8 @@ from ascend_serving.server.drain import Drain
 from ascend_serving.server.failures import Failure
 from ascend_serving.server.health import Health
 from ascend_serving.server.metrics import EngineMetrics
+from ascend_serving.server.recording import Recorder, identify
+from ascend_serving.server.token_buckets import TokenBuckets
 
 # The engine answers between steps. Past this, a scrape gets the figures from before.
 _SCRAPE_WAIT = 1.0
@@ -52,13 +54,14 @@ class Middleware:
             return await self._app(scope, receive, send)
         if (audience := audience_of(scope)) is Audience.PUBLIC:
             return await (await self._open_route(route_path(scope)))(scope, receive, send)
-        if self._drain.has_begun:
-            stopping = Failure(
-                HTTPStatus.SERVICE_UNAVAILABLE, "The server is stopping. Retry later."
-            )
-            return await _refusal(stopping, scope)(scope, receive, send)
-        with self._drain.waiting_for_call():
-            return await self._guarded(scope, receive, send, audience)
+        with self._recorder.watching(scope, send, audience) as send:
+            if self._drain.has_begun:
+                stopping = Failure(
+                    HTTPStatus.SERVICE_UNAVAILABLE, "The server is stopping. Retry later."
+                )
+                return await _refusal(stopping, scope)(scope, receive, send)
+            with self._drain.waiting_for_call():
+                return await self._guarded(scope, receive, send, audience)
 
     async def _start(self, app: FastAPI) -> None:
         client = self._client = app.state.engine_client
@@ -67,7 +70,10 @@ class Middleware:
             caller.require_on(client.input_processor)
         if envs.VLLM_SERVER_DEV_MODE:  # /pause aborts the requests of every API process
             calls.aborts_are_asked_for.set()
-        self._drain = Drain(client, app.state.server, app.state.args.api_server_count or 1)
+        api_processes = app.state.args.api_server_count or 1
+        self._drain = Drain(client, app.state.server, api_processes)
+        self._buckets = TokenBuckets.of_this_server(api_processes)
+        self._recorder = Recorder(client, app.state.args)
         self._health = Health(client)
         config = client.vllm_config
         self._metrics = EngineMetrics(summary_of(config) if launch_of(config) else {})
@@ -103,10 +109,12 @@ class Middleware:
     ) -> None:
         try:
             who = self._access.admit(Headers(scope=scope), audience)
+            identify(who)
             scope["headers"] = self._access.for_vllm(scope["headers"])
             if scope.get("method", "GET") not in ("GET", "HEAD"):
                 body, receive = await read_body(scope, receive)
                 who = with_body(who, body)
+                identify(who)
                 del body  # or it would live as long as the request
         except ClientDisconnect:
             return None
@@ -116,6 +124,6 @@ class Middleware:
             calls.aborts_are_asked_for.set()
         token = caller.current.set(who)
         try:
-            return await calls.respond(self._app, scope, receive, send)
+            return await calls.respond(self._app, scope, receive, send, self._buckets)
         finally:
             caller.current.reset(token)

@@ -7,6 +7,8 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, HTTPException, Query, Request
 
+from ascend_serving.config.emulation import emulated_device
+from ascend_serving.config.request_log import request_log_path
 from ascend_serving.engine.inputs import caller
 from ascend_serving.engine.launch.resolved import launch_of, summary_of
 from ascend_serving.engine.scheduling.status import read_status, read_steps
@@ -28,13 +30,6 @@ async def within(seconds: float, call: Awaitable[T]) -> T:
     return await asyncio.wait_for(asyncio.shield(call), seconds)
 
 
-def _client(request: Request) -> Any:
-    client = request.app.state.engine_client
-    if not runs_our_scheduler(client):
-        raise HTTPException(404, "This needs our scheduler. Enable ascend_scheduler_config.")
-    return client
-
-
 async def _answer(call: Awaitable[T]) -> T:
     try:
         return await within(_ANSWER_WITHIN, call)
@@ -47,12 +42,21 @@ async def status(
     request: Request, request_id: Annotated[str, Query(max_length=256)] = ""
 ) -> dict[str, Any]:
     """Why requests wait, and which limit binds. A tenant's key shows only that tenant's rows."""
-    client = _client(request)
-    engines = await _answer(read_status(client, caller.key_holder(), request_id))
+    client = request.app.state.engine_client
+    engines = []
+    if runs_our_scheduler(client):
+        engines = await _answer(read_status(client, caller.key_holder(), request_id))
+    elif not emulated_device():
+        raise HTTPException(404, "This needs our scheduler. Enable ascend_scheduler_config.")
     return {"version": STATUS_VERSION, "launch": summary_of(client.vllm_config), "engines": engines}
 
 
 @router.get("/steps")
 async def steps(request: Request) -> dict[str, Any]:
     """The sizes and times of the latest steps, which a step-cost profile is fitted to."""
-    return await _answer(read_steps(_client(request)))
+    client = request.app.state.engine_client
+    if not (runs_our_scheduler(client) or request_log_path()):
+        raise HTTPException(
+            404, "Steps are timed only with our scheduler, or with ASCEND_SERVING_REQUEST_LOG set."
+        )
+    return await _answer(read_steps(client))

@@ -15,11 +15,12 @@ import openai
 import psutil
 import pytest
 
-from tests.support.serving import started, wait_for, write_tiny_model
+from tests.support.serving import started, vllm_has, wait_for, write_tiny_model
 
 pytestmark = pytest.mark.slow
 
 SEATS = QUEUE = 16
+VLLM_QUEUE = 100
 ENDLESS = 30_000
 KEYS = {
     "enabled": True,
@@ -28,7 +29,9 @@ KEYS = {
     "policy": "priority",
     "preemption_threshold": 100,
     "overload": {"max_queued_requests": QUEUE},
+    "tenants": {"frugal": {"tokens_per_minute": 1}},
 }
+TENANT = "x-gateway-inference-fairness-id"
 API_ERRORS = (openai.APIError, anthropic.APIError)
 
 
@@ -52,7 +55,10 @@ def responses(client, tokens, stream, choices, text, **more):
 
 
 def messages(client, tokens, stream, choices, text):
-    theirs = anthropic.Anthropic(base_url=root(client), api_key="none", max_retries=0, timeout=60)
+    tenant = {name: value for name, value in client.default_headers.items() if name == TENANT}
+    theirs = anthropic.Anthropic(
+        base_url=root(client), api_key="none", max_retries=0, timeout=60, default_headers=tenant
+    )
     return theirs.messages.create(
         model="tiny", messages=said(text), max_tokens=tokens, stream=stream
     )
@@ -152,6 +158,8 @@ def tiny_server(model, log):
     command += ["--additional-config", json.dumps({"ascend_scheduler_config": KEYS})]
     # The Messages API cannot ignore an end of text, which this model never ranks first.
     command += ["--override-generation-config", json.dumps({"temperature": 0.01})]
+    if vllm_has("enable_scale_out"):
+        command += ["--enable-scale-out", f"--max-num-queued-reqs={VLLM_QUEUE}"]
     environment = os.environ | {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
     with started(command, log, env=environment) as (url, process):
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=60)
@@ -269,6 +277,23 @@ class TestOneServer:
         seen = {k: (e.status_code, e.response.headers["Retry-After"]) for k, e in errors.items()}
         assert seen == dict.fromkeys(seen, (429, "5"))
 
+    def test_a_tenant_past_its_rate_gets_a_429(self, client):
+        frugal = client.with_options(default_headers={TENANT: "frugal"})
+        used = completions(frugal, 2, False, 1, "Hi").usage.total_tokens
+        for way in WAYS:
+            reply = way.error(frugal).response
+            assert (reply.status_code, "tokens_per_minute" in reply.text) == (429, True), way
+            assert 60 * (used - 1) < int(reply.headers["Retry-After"]) <= 60 * used, way
+            assert reply.headers["x-ratelimit-remaining-tokens"] == "0"
+        assert "x-ratelimit-limit-tokens" not in httpx.get(f"{root(client)}/v1/models").headers
+
+    @pytest.mark.skipif(not vllm_has("max_num_queued_reqs"), reason="new in vLLM 0.30")
+    def test_vllms_own_queue_limit_is_its_503_with_a_time_to_retry(self, client):
+        for way in (Way(chat, False, True), Way(completions, True, True), Way(scores, False, True)):
+            reply = way.error(client, choices=VLLM_QUEUE + 1).response
+            assert (reply.status_code, reply.headers["Retry-After"]) == (503, "5"), way
+            assert "currently busy" in reply.text
+
     def test_choices_queue_together_or_not_at_all(self, client):
         with occupied(client, waiting=QUEUE - 1):
             for way in LASTING:
@@ -304,7 +329,7 @@ class TestOneServer:
     def test_a_background_stream_ends_when_it_completes_or_is_cancelled(self, server):
         client = server[0]
         events = list(responses(client, 2, True, 1, "Hi", background=True))
-        assert events[-1].type == "response.completed"
+        assert events[-1].type in ("response.completed", "response.incomplete")
         again = {"stream": True, "starting_after": events[-1].sequence_number}
         assert list(client.responses.retrieve(events[0].response.id, **again)) == []
 

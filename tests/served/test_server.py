@@ -11,7 +11,7 @@ import pytest
 from ascend_serving.bench.profile import read_profile
 from ascend_serving.cli.main import main
 from ascend_serving.scheduler.cost.model import Work
-from tests.support.models import REAL_MODEL
+from tests.support.models import REAL_MODEL, real_model
 from tests.support.serving import metric, serving, wait_for
 
 pytestmark = pytest.mark.slow
@@ -31,22 +31,9 @@ ENDLESS = {"prompt": "One", "max_tokens": 1000, "stream": True, "extra_body": {"
 def url(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     (folder / "launch.json").write_text(json.dumps({"ascend_scheduler_config": KEYS}))
-    command = [
-        sys.executable,
-        "-m",
-        "ascend_serving",
-        "serve",
-        REAL_MODEL,
-        "--max-model-len",
-        "1024",
-    ]
-    command += [
-        "--max-num-seqs",
-        "2",
-        "--swap-space=16",
-        "--additional-config",
-        f"@{folder}/launch.json",
-    ]
+    command = [sys.executable, "-m", "ascend_serving", "serve", real_model()]
+    command += [f"--served-model-name={REAL_MODEL}", "--max-model-len=1024", "--max-num-seqs=2"]
+    command += ["--swap-space=16", "--additional-config", f"@{folder}/launch.json"]
     with serving(command, folder / "log") as url:
         yield url
     log = (folder / "log").read_text()

@@ -4,7 +4,10 @@ import contextlib
 import signal
 import socket
 import subprocess
+import tempfile
 import time
+from importlib.util import find_spec
+from pathlib import Path
 
 import httpx
 
@@ -45,6 +48,25 @@ def wait_for(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.1)
+
+
+def vllm_has(flag):
+    """Whether `vllm serve` takes this flag, found without the cost of building its parser."""
+    package = Path(find_spec("vllm").origin).parent
+    files = [package / "engine/arg_utils.py", *package.glob("entrypoints/*/cli_args.py")]
+    return any(f"    {flag}:" in file.read_text() for file in files)
+
+
+def mount(folder, **files):
+    """Put files in a folder as Kubernetes does: in a new place, then by swapping one link."""
+    place = Path(tempfile.mkdtemp(dir=folder, prefix="..", suffix="_data"))
+    for name, text in files.items():
+        (place / f"{name}.yaml").write_text(text)
+    (folder / "..new").symlink_to(place.name)
+    (folder / "..new").replace(folder / "..data")
+    for link in (folder / f"{name}.yaml" for name in files):
+        if not link.is_symlink():
+            link.symlink_to(f"..data/{link.name}")
 
 
 def metric(url, name):

@@ -11,6 +11,7 @@ import pytest
 import vllm.entrypoints
 from starlette.routing import Mount, WebSocketRoute
 from vllm import PoolingParams, SamplingParams
+from vllm.plugins import load_general_plugins
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.request import Request
 
@@ -22,7 +23,9 @@ from ascend_serving.engine.scheduling.translate import keys_of, make_job
 from ascend_serving.scheduler.job import Target
 from ascend_serving.scheduler.settings import PolicyName, Settings, Tenant
 from ascend_serving.server import routes
+from ascend_serving.server.access import with_body
 from ascend_serving.server.audience import Audience, audience_of
+from ascend_serving.server.failures import Failure
 
 ROUTES = {
     Audience.PUBLIC: "GET /health, GET /ping, POST /ping, GET /metrics, GET /health_generate",
@@ -65,7 +68,11 @@ BUILD_APP = Symbol(
 SETTINGS = Settings(
     512,
     policy=PolicyName.PRIORITY,
-    tenants={"a": Tenant(target=Target(2, 0.05, max_ttft=20), max_urgency=1)},
+    tenants={
+        "a": Tenant(target=Target(2, 0.05, max_ttft=20), max_urgency=1),
+        "gold": Tenant(urgency=3, max_urgency=5),
+        "night": Tenant(background=True),
+    },
 )
 
 
@@ -165,6 +172,49 @@ def test_only_a_key_overrules_what_the_request_claims(who, expected):
     claims = SamplingParams(extra_args={"tenant": "b", "ttft_ms": 1, "tpot_ms": 90})
     job = job_from(who, claims, priority=-7)
     assert (job.tenant, job.target.ttft, job.target.tpot, job.urgency) == expected
+
+
+@pytest.mark.parametrize(
+    ("tenant", "tier", "priority", "expected"),
+    [
+        ("gold", None, 0, (3, False)),
+        ("gold", "auto", -1, (1, False)),
+        ("gold", "default", -9, (5, False)),
+        ("gold", "priority", 0, (5, False)),
+        ("gold", "flex", 0, (3, True)),
+        ("unlisted", "priority", 0, (0, False)),
+        ("night", "priority", 0, (0, True)),
+    ],
+)
+def test_the_tenant_and_the_service_tier_rank_a_request(tenant, tier, priority, expected):
+    who = with_body(Caller(tenant, by_key=True), {"service_tier": tier})
+    job = job_from(who, SamplingParams(extra_args={"background": False}), priority)
+    assert (job.urgency, job.background) == expected
+
+
+@pytest.mark.parametrize("tier", ["cheap", "", 1, ["flex"]])
+def test_an_unknown_service_tier_is_refused(tier):
+    with pytest.raises(Failure, match="Give auto, default, flex or priority"):
+        with_body(Caller(), {"service_tier": tier})
+
+
+@pytest.mark.skipif(not compat.SESSION_ID.exists, reason="new in vLLM 0.30")
+def test_vllms_session_id_is_a_session():
+    params = SamplingParams(extra_args={"session_id": "visit"})
+    sent = EngineCoreRequest("id", [1], None, params, None, 0.0, None, None, None)
+    sent.session_id = "visit"
+    stamp(sent, Caller(session="a prompt_cache_key"), SETTINGS)
+    assert keys_of(sent).session == "visit"
+
+
+@pytest.mark.skipif(not compat.INPUT_THREADS.exists, reason="new in vLLM 0.30")
+def test_a_raw_prompts_thread_knows_the_caller():
+    async def holder():
+        caller.current.set(Caller("a", by_key=True))
+        return await compat.INPUT_THREADS.get()(caller.key_holder, executor=None)()
+
+    load_general_plugins()
+    assert asyncio.run(holder()) == "a"
 
 
 @pytest.mark.parametrize("count", [0, 253, 256])
