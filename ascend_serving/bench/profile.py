@@ -2,23 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from importlib import resources
 from itertools import product
 from pathlib import Path
 from random import Random
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
-from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.source import read_data
+from ascend_serving.bench.stored import read_stored, shipped
 from ascend_serving.errors import UserError
 from ascend_serving.scheduler.cost.fit import Regression
 from ascend_serving.scheduler.cost.model import TILE, Work
 
 FORMAT_VERSION = 3
-_MAX_BYTES = 1 << 16
 _MIN_STEPS = 50
 # A step this many times too long held a compilation or a pause, which traffic will not repeat.
 _PAUSE_FACTOR = 3
@@ -102,25 +99,12 @@ class Profile(BaseModel):
 
 
 def shipped_profiles() -> dict[str, Path]:
-    folder = Path(str(resources.files("ascend_serving.configs") / "profiles"))
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    return shipped("profile")
 
 
 def read_profile(name: str, flag: str = "--profile") -> Profile:
     """A file, or the name of a shipped profile."""
-    shipped = shipped_profiles()
-    path = Path(name) if Path(name).is_file() else shipped.get(name.lower())
-    if path is None:
-        raise UserError(f"No profile {name}. Give a file, or one of {', '.join(shipped)}.")
-    try:
-        if path.stat().st_size > _MAX_BYTES:
-            raise UserError(f"{path} is over {_MAX_BYTES >> 10} KiB. Is it really a profile?")
-        return Profile.model_validate(read_data(path, f"Check {flag}."))
-    except ValidationError as error:
-        faults = [f"{'.'.join(map(str, e['loc'])) or 'file'}: {e['msg']}" for e in error.errors()]
-        raise UserError(f"{path} is not a valid profile. {'; '.join(faults)}.") from None
-    except LaunchError as error:
-        raise UserError(" ".join(error.problems)) from None
+    return read_stored(Profile, "profile", name, flag)
 
 
 def fit_profile(steps: Sequence[tuple[Work, float]], **facts: Any) -> Profile:

@@ -1,0 +1,1 @@
+"""Estimate a step-cost profile from a model's config and a card's data sheet."""

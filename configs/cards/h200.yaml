@@ -1,0 +1,9 @@
+version: 1
+name: H200 SXM
+memory_gib: 140.4
+memory_gb_s: 4800
+bf16_tflops: 989
+int8_tflops: 1979
+fp8_tflops: 1979
+link_gb_s: 450
+network_gb_s: 50
