@@ -18,7 +18,7 @@ class EmulatedPlatform(TorchCpuPlatform):
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
         super().pre_register_and_update(parser)
-        compat.BATCH_DEFAULTS.replace(staticmethod(_batch_defaults))
+        compat.BATCH_DEFAULTS.replace(classmethod(_batch_defaults))
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
@@ -39,7 +39,7 @@ class EmulatedPlatform(TorchCpuPlatform):
             )
 
 
-def _batch_defaults(world_size: int) -> tuple[dict[UsageContext, int], ...]:
+def _batch_defaults(cls: type, world_size: int) -> tuple[dict[UsageContext, int], ...]:
     """Those that `simulate` assumes, in place of the CPU's."""
     from ascend_serving.engine.launch.arguments import ACCELERATOR_DEFAULTS
 
