@@ -11,6 +11,8 @@ from vllm.v1.request import RequestStatus
 from ascend_serving.bench.run import Outcome
 from tests.support.harness import MODES, Watched, ours, trace, watch
 
+pytestmark = pytest.mark.each_vllm
+
 OVERLAP = ["--async-scheduling", "--no-async-scheduling"]
 requests = st.lists(
     st.tuples(st.floats(0, 1), st.integers(1, 2500), st.integers(1, 400)), min_size=1, max_size=14

@@ -2,6 +2,8 @@ import pytest
 
 from tests.support.against_vllm import run_once
 
+pytestmark = pytest.mark.each_vllm
+
 MORE = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(15, 120)]
 
 

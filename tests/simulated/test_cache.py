@@ -11,6 +11,8 @@ from ascend_serving.engine.launch.resolved import launch_of
 from ascend_serving.engine.scheduling.status import describe
 from tests.support.harness import MODES, Watched, answer, ours, stock, trace, watch
 
+pytestmark = pytest.mark.each_vllm
+
 CACHING = "--enable-prefix-caching --max-model-len 9000"
 KV = 16_384
 

@@ -2,6 +2,8 @@ import pytest
 
 from tests.support.chaos import LINES, run_once
 
+pytestmark = pytest.mark.each_vllm
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(len(LINES)))

@@ -24,6 +24,8 @@ from tests.support.features import give_encoder
 from tests.support.harness import SLO, Watched, answer, ours, trace
 from tests.support.launch_lines import CHUNKING, S
 
+pytestmark = pytest.mark.each_vllm
+
 KEYS = CHUNKING | {"constraints": "engine", "chunk_size": 256, "policy": "priority", "slo": SLO}
 
 

@@ -10,6 +10,8 @@ from ascend_serving.engine.scheduling.status import describe
 from tests.support.features import Extras, Featured, Features, equipped, run_with
 from tests.support.harness import MODES, SLO, ours, stock, trace
 
+pytestmark = pytest.mark.each_vllm
+
 CACHING = "--enable-prefix-caching --max-model-len 32768"
 
 

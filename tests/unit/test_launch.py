@@ -7,12 +7,13 @@ from ascend_serving.cli.check import check_line
 from ascend_serving.cli.flags import parse_line
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.source import preset_names, read_additional_config
-from ascend_serving.engine.compat import seams
 from ascend_serving.engine.launch import hooks
 from ascend_serving.engine.launch.resolved import launch_of
 from ascend_serving.ops.device import Device
 from tests.support.launch_lines import ACCEPTED, CHUNKING, ON, REFUSED, SPECULATING, G, S, T, line
 from tests.support.models import write_config
+
+pytestmark = pytest.mark.each_vllm
 
 
 def check(model, flags, device=Device.NPU):
@@ -184,12 +185,6 @@ def test_llm_raises_where_a_command_exits(qwen):
 
     with pytest.raises(LaunchError, match="4864 or 5120"):
         LLM(qwen, max_model_len=4096, max_num_batched_tokens=5000, additional_config={S: CHUNKING})
-
-
-def test_a_missing_private_name_is_named(monkeypatch):
-    monkeypatch.delattr("vllm.v1.core.sched.scheduler.Scheduler._mamba_block_aligned_split")
-    with pytest.raises(LaunchError, match="_mamba_block_aligned_split"):
-        seams.check()
 
 
 @pytest.mark.parametrize("preset", preset_names())

@@ -1,0 +1,125 @@
+"""The list of what we touch in vLLM, and what a launch does when vLLM differs from it."""
+
+import ast
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import pytest
+
+import ascend_serving
+from ascend_serving.engine.compat import check
+from ascend_serving.engine.compat.symbol import Symbol
+
+pytestmark = pytest.mark.each_vllm
+
+SOURCE = """
+class Engine:
+    def __init__(self):
+        self.queue = []
+
+    def step(self, request, now, urgent=False):
+        return request, now, urgent
+
+    @classmethod
+    def build(cls, size):
+        return cls, size
+"""
+
+
+@pytest.fixture
+def engine(monkeypatch):
+    module = types.ModuleType("upstream")
+    exec(SOURCE, vars(module))
+    monkeypatch.setitem(sys.modules, "upstream", module)
+    return module.Engine
+
+
+@pytest.mark.parametrize(
+    ("spelling", "problem"),
+    [
+        ("Engine.step(self, request, now)", None),
+        ("Engine.step(self, request, ...)", None),
+        ("Engine.step(self, request, now, urgent=)", None),
+        ("Engine.build(cls, size)", None),
+        ("Engine.queue", None),
+        ("Engine.step(self, request)", "no longer takes"),
+        ("Engine.step(self, now, request)", "no longer takes"),
+        ("Engine.step(self, request, late=, ...)", "no longer takes"),
+        ("Engine.queue(self)", "no longer takes"),
+        ("Engine.pool", "upstream.Engine.pool is missing"),
+        ("Motor.step", "is missing"),
+    ],
+)
+def test_a_symbol_checks_its_name_and_signature(engine, spelling, problem):
+    found = Symbol(f"upstream:{spelling}").problem()
+    assert problem in found if problem else found is None
+
+
+def test_an_optional_symbol_may_be_absent_but_not_changed(engine):
+    assert Symbol("upstream:Engine.pool", optional=True).problem() is None
+    assert Symbol("upstream:Engine.step(self)", optional=True).problem()
+
+
+def test_the_first_spelling_that_fits_is_wrapped(engine):
+    step = Symbol("gone:Engine.step", "upstream:Engine.step(self, request, ...)")
+    step.wrap(
+        lambda original, self, request, *args, **more: original(self, -request, *args, **more)
+    )
+    Symbol("upstream:Engine.build").wrap(lambda original, cls, size: original(cls, size + 1))
+    assert engine().step(1, 2, urgent=True) == (-1, 2, True)
+    assert engine.build(1) == (engine, 2)
+
+
+@pytest.mark.parametrize("part", set(check.Part) - {check.Part.ASCEND})
+def test_the_installed_vllm_has_all_that_we_use(part):
+    assert list(check.symbols(part)) and check.problems([part]) == []
+
+
+def test_only_an_untested_version_gets_a_warning(monkeypatch):
+    monkeypatch.setattr(check, "version", lambda _: "0.35.1rc2+empty")
+    assert check.untested_warning() is None
+    monkeypatch.setattr(check, "version", lambda _: "0.36.0")
+    assert "0.36.0" in check.untested_warning()
+
+
+@pytest.mark.slow
+def test_a_changed_vllm_refuses_only_our_keys_and_names_the_changes(qwen):
+    program = f"""
+import vllm.utils
+from vllm.engine.arg_utils import EngineArgs
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine.input_processor import InputProcessor
+
+del Scheduler._mamba_block_aligned_split, vllm.utils.length_from_prompt_token_ids_or_embeds
+InputProcessor._validate_params = lambda self, request, params: None
+for keys in ({{}}, {{"ascend_scheduler_config": {{"enabled": True}}}}):
+    EngineArgs({qwen!r}, skip_tokenizer_init=True, additional_config=keys).create_engine_config()
+    print("it starts")
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout.count("it starts") == 1, done.stderr
+    refusal = done.stderr.splitlines()[-1]
+    assert "Scheduler._mamba_block_aligned_split is missing" in refusal
+    assert "length_from_prompt_token_ids_or_embeds is missing" in refusal
+    assert "_validate_params no longer takes (self, params, ...)" in refusal
+
+
+def reaches_into_others(node):
+    if isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[-1] != "_":
+        own = ast.unparse(node.value) in ("self", "cls")
+        return not own and node.attr not in ("_replace", "_asdict", "_fields")
+    return isinstance(node, ast.Call) and ast.unparse(node.func) in ("setattr", "Symbol")
+
+
+def test_patches_and_private_names_stay_in_compat():
+    root = Path(ascend_serving.__file__).parent
+    found = [
+        f"{file.relative_to(root)}:{node.lineno}"
+        for file in root.rglob("*.py")
+        if file.parent.name != "compat"
+        for node in ast.walk(ast.parse(file.read_bytes()))
+        if reaches_into_others(node)
+    ]
+    assert found == []
