@@ -26,6 +26,9 @@ HASHER = Symbol(
     f"{_UTILS}:get_request_block_hasher(block_size, caching_hash_fn)",
 )
 MANAGERS = Symbol(f"{_COORDINATOR}.single_type_managers")
+FORGET = Symbol(
+    "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager.free(self, request_id)"
+)
 MAMBA_MANAGER = Symbol("vllm.v1.core.single_type_kv_cache_manager:MambaManager")
 FREE_QUEUE = Symbol("vllm.v1.core.block_pool:BlockPool.free_block_queue")
 
@@ -97,7 +100,8 @@ def count_blocks(manager: Any, tokens: int, with_lookahead: int) -> int:
         apply_admission_cap=True,
         **COUNT_BLOCKS.only_taken(num_local_computed_tokens=0),
     )
-    manager.coordinator.free(request_id)  # some managers note each id that they are asked about
+    for group in manager.coordinator.single_type_managers:
+        group.free(request_id)  # some note each id that they are asked about
     return blocks
 
 
