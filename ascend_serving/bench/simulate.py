@@ -22,6 +22,7 @@ from vllm.v1.request import Request, RequestStatus
 from ascend_serving.bench.replica import Replica
 from ascend_serving.bench.run import Outcome, Record, Run, hit_rate
 from ascend_serving.bench.trace import Trace
+from ascend_serving.engine.compat.emulation import runner_output
 from ascend_serving.engine.compat.kv import block_hasher
 from ascend_serving.scheduler.cost.model import Work
 
@@ -180,12 +181,7 @@ class Simulation:
         for spans in chunks:
             spans.append((start, self._device_free))
         self._preemptions += len(output.preempted_req_ids or ())
-        ids = list(output.num_scheduled_tokens)
-        result = ModelRunnerOutput(
-            req_ids=ids,
-            req_id_to_index={i: n for n, i in enumerate(ids)},
-            sampled_token_ids=sampled,
-        )
+        result = runner_output(list(output.num_scheduled_tokens), sampled_token_ids=sampled)
         return Step(output, result, self._device_free)
 
     def _sample(self, request: Request, output: Any) -> list[int]:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
-from vllm.v1.outputs import ModelRunnerOutput
 
 from ascend_serving.bench.profile import read_profile
 from ascend_serving.bench.replica import make_replica
 from ascend_serving.bench.simulate import Simulation
 from ascend_serving.bench.trace import Trace
 from ascend_serving.cli.flags import parse_line
+from ascend_serving.engine.compat.emulation import runner_output
 
 SLO = {"ttft_ms": 2000, "tpot_ms": 50}
 MODES = {
@@ -114,4 +114,4 @@ def answer(scheduler, output, tokens=lambda request_id: [1]):
     """What a model runner returns for a step, with no trace behind it."""
     ids = list(output.num_scheduled_tokens)
     sampled = [[] if scheduler.requests[i].is_prefill_chunk else tokens(i) for i in ids]
-    return ModelRunnerOutput(ids, {i: n for n, i in enumerate(ids)}, sampled)
+    return runner_output(ids, sampled_token_ids=sampled)
