@@ -1,6 +1,7 @@
 # From the repository's root: docker build -f deploy/ascend.Dockerfile -t ascend-serving .
-# For other cards, set TAG to v0.23.0-a3 or v0.23.0-310p.
-ARG TAG=v0.23.0
+# TAG is the version of vllm-ascend. For an older one, add --build-arg TAG=v0.30.0 or v0.23.0.
+# For other cards, end it in -a3 or -310p.
+ARG TAG=v0.35.0rc1
 FROM quay.io/ascend/vllm-ascend:${TAG}
 
 # ModelArts runs a container as ma-user. An image may have given uid 1000 to another name.

@@ -12,12 +12,12 @@ import httpx
 import openai
 import psutil
 import pytest
-from huggingface_hub import snapshot_download
 
 from ascend_serving.container import command as container_command
 from ascend_serving.container.command import find_model, serve_line
+from ascend_serving.engine.compat.check import TESTED
 from ascend_serving.errors import UserError
-from tests.support.models import REAL_MODEL
+from tests.support.models import real_model
 from tests.support.serving import started, wait_for
 
 ENTRY = str(Path(__file__).parents[2] / "scripts/entrypoint")
@@ -89,15 +89,19 @@ def test_canns_scripts_load_as_in_the_vendors_image_and_see_none_of_our_flags(tm
     assert printed == f"{loaded} -m ascend_serving.container --port=2\n"
 
 
+@pytest.mark.parametrize("device", ["ascend", "cuda"])
+def test_the_images_start_from_the_newest_tested_version(device):
+    dockerfile = (Path(__file__).parents[2] / f"deploy/{device}.Dockerfile").read_text()
+    assert f"\nARG TAG=v{TESTED[-1]}." in dockerfile
+
+
 @pytest.fixture
 def environment(tmp_path):
     (tmp_path / "cann/nnal/atb").mkdir(parents=True)
     (tmp_path / "cann/nnal/atb/set_env.sh").write_text('export SERVED_MODEL_NAME="sourced$UNSET"')
     return os.environ | {
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-        "MODEL_PATH": snapshot_download(
-            REAL_MODEL, allow_patterns=["*.safetensors", "config.json", "tokenizer*.json"]
-        ),
+        "MODEL_PATH": real_model(),
         "ASCEND_ROOT": str(tmp_path / "cann"),
         "NPU_STATUS_FILE_PATH": str(tmp_path / "npu.yaml"),
         "ASCEND_SERVING_HANG_SECONDS": "3",
