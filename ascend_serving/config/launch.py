@@ -77,7 +77,7 @@ def resolve(line: LaunchLine) -> Launch:
     caches = line.caches_prefixes(prefix_caching)
     buffer_tokens = _buffer_tokens(line, step_tokens, seats, caches) if policy else budget
     if policy:
-        warnings += _policy_notices(choice.keys, policy, seats, prefix_caching)
+        warnings += _policy_notices(choice.keys, policy, budget, seats, prefix_caching)
     graph = plan_graph(line, config, seats, step_tokens)
     swap = plan_swap(line, choice.keys if policy else SchedulerKeys(), caches)
     cache = plan_cache(line, choice.keys, policy.tenants) if policy and caches else None
@@ -104,8 +104,14 @@ def _buffer_tokens(line: LaunchLine, step_tokens: int, seats: int, caches: bool)
     return tokens
 
 
-def _chunk_size(keys: SchedulerKeys) -> int:
-    return keys.chunk_size or (CHUNK_SIZE_WITH_SLO if has_slo(keys) else CHUNK_SIZE)
+def _chunk_size(keys: SchedulerKeys, given_budget: int | None = None) -> int:
+    if keys.chunk_size or not has_slo(keys):
+        return keys.chunk_size or CHUNK_SIZE
+    # A line that was tuned for vLLM gives its step as the budget, and the slo sizes steps within
+    # that. A ModelArts line gives its whole context, which is too much to keep buffers for.
+    if keys.constraints == "engine" and given_budget and given_budget <= LARGE_BUFFER_TOKENS:
+        return given_budget
+    return CHUNK_SIZE_WITH_SLO
 
 
 def _derive_budget(line: LaunchLine, choice: SchedulerChoice, documented: bool) -> int:
@@ -122,7 +128,7 @@ def _policy(line: LaunchLine, choice: SchedulerChoice, budget: int) -> Settings:
     keys, slo = choice.keys, choice.keys.slo
     ratio = keys.admission.new_token_ratio
     return Settings(
-        step_tokens=min(_chunk_size(keys), budget) if choice.chunking else budget,
+        step_tokens=min(_chunk_size(keys, line.budget), budget) if choice.chunking else budget,
         chunking=choice.chunking,
         target=target_of(slo),
         max_gap=max_gap_of(slo),
@@ -148,12 +154,19 @@ def _queue_limits(keys: OverloadKeys, default: QueueLimits) -> QueueLimits:
 
 
 def _policy_notices(
-    keys: SchedulerKeys, policy: Settings, seats: int, prefix_caching: bool | None
+    keys: SchedulerKeys, policy: Settings, budget: int, seats: int, prefix_caching: bool | None
 ) -> list[str]:
     step = policy.step_tokens
     checks = {
         f"chunk_size {keys.chunk_size} is cut to --max-num-batched-tokens, {step}.": (
             policy.chunking and (keys.chunk_size or 0) > step
+        ),
+        f"A step holds at most {step} tokens, not --max-num-batched-tokens {budget}, since its "
+        "buffers take memory from the KV cache. For longer steps, set chunk_size.": (
+            keys.constraints == "engine"
+            and has_slo(keys)
+            and not keys.chunk_size
+            and budget > max(step, LARGE_BUFFER_TOKENS)
         ),
         f"With chunking off, buffers are sized for a whole prompt of {step} tokens, which takes "
         "memory from the KV cache. Lower --max-model-len, or set "

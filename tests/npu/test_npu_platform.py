@@ -1,33 +1,29 @@
 import pytest
-from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
-from vllm.usage.usage_lib import UsageContext
-from vllm_ascend import utils
-from vllm_ascend.ascend_config import clear_ascend_config
 
 from ascend_serving.bench.run import Outcome
 from ascend_serving.bench.trace import synthetic
-from ascend_serving.cli.flags import parse_line
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.scheduler_choice import OUR_SCHEDULER
+from ascend_serving.engine.compat import ascend, check
 from ascend_serving.engine.launch.resolved import launch_of
 from ascend_serving.engine.plugin import cpu_platform
-from tests.support.harness import MODES, ours, watch
+from tests.npu.stack import IS_0_23, configure
+from tests.support.harness import MODES, ours, trace, watch
 from tests.support.launch_lines import ACCEPTED, CHUNKING, ON, REFUSED, SPECULATING, G, S, T, line
 from tests.support.model_kinds import write_kind
 from tests.support.models import write_config
 
 
-def configure(model, flags):
-    clear_ascend_config()
-    args = AsyncEngineArgs.from_cli_args(parse_line([model, *flags]))
-    args.from_command_line = False
-    return args.create_engine_config(UsageContext.OPENAI_API_SERVER)
-
-
 def test_our_cpu_platform_stays_out_of_the_way():
     assert type(current_platform).__name__ == "NPUPlatform"
     assert cpu_platform() is None
+
+
+def test_vllm_ascend_has_every_name_that_we_use():
+    assert check.problems([check.Part.ENGINE, check.Part.ASCEND]) == []
+    timed = ascend.TimedOps
+    assert timed.ROPE.exists and timed.PREPARE_TRITON.exists and timed.LOAD_CUSTOM_OPS.exists
 
 
 @pytest.mark.parametrize("case", ACCEPTED.values(), ids=ACCEPTED)
@@ -71,6 +67,13 @@ def test_a_workload_runs_to_the_end_on_the_patched_scheduler(mode):
     run.assert_nothing_held()
 
 
+def test_the_patched_scheduler_gives_a_prompt_only_what_we_grant():
+    """The step's limit is 8,192 tokens, so only the grant hook can cut this prompt."""
+    replica = ours("--max-model-len 16384", slo={"ttft_ms": 5000, "tpot_ms": 50, "itl_ms": 100})
+    run = watch(trace((0, 2000, 400), (1, 6000, 2)), replica)
+    assert max(step.tokens.get(1, 0) for step in run.steps) < 3000
+
+
 def test_swap_selects_a_connector_that_vllm_ascend_replaces(qwen):
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
@@ -84,6 +87,7 @@ def assert_recomputes(config, why):
     assert any(why in warning for warning in launch_of(config).warnings)
 
 
+@pytest.mark.skipif(not IS_0_23, reason="later versions have no FlashComm2")
 def test_flashcomm2_starts_and_recomputes(qwen, monkeypatch):
     monkeypatch.setenv("VLLM_ASCEND_FLASHCOMM2_PARALLEL_SIZE", "1")
     assert_recomputes(configure(qwen, line("@chat", 4096, flags="-tp 2")), "FlashComm2")
@@ -94,7 +98,8 @@ def test_context_parallelism_starts_and_recomputes(qwen):
 
 
 def test_the_310p_recomputes(qwen, monkeypatch):
-    monkeypatch.setattr(utils, "_ascend_device_type", utils.AscendDeviceType._310P)
+    assert not ascend.is_310p()
+    monkeypatch.setattr(str(ascend.IS_310P), lambda: True)
     assert_recomputes(configure(qwen, line("@chat", 4096)), "310P")
 
 

@@ -1,0 +1,111 @@
+"""Adding our keys to a line that vllm-ascend starts: what it keeps, and what runs beneath ours."""
+
+import pytest
+import torch
+
+from ascend_serving.bench.run import Outcome
+from ascend_serving.cli.check import check_line
+from ascend_serving.config.errors import LaunchError
+from ascend_serving.config.scheduler_choice import OUR_SCHEDULER
+from ascend_serving.engine.launch.resolved import launch_of
+from ascend_serving.ops.device import Device
+from tests.npu.stack import IS_0_23, configure
+from tests.support.deployments import DEPLOYMENTS, SLO, node, write_experts
+from tests.support.harness import MODES, Watched, ours, trace
+from tests.support.launch_lines import ON, line
+
+OPTIONS = {
+    "scheduler_config": "max_num_batched_tokens max_num_seqs async_scheduling",
+    "cache_config": "block_size enable_prefix_caching",
+    "parallel_config": "tensor_parallel_size data_parallel_size enable_expert_parallel worker_cls",
+    "compilation_config": "cudagraph_mode cudagraph_capture_sizes",
+    "speculative_config": "method num_speculative_tokens",
+    "kv_transfer_config": "kv_connector kv_role",
+}
+
+
+def options(config):
+    return config.additional_config | {
+        name: getattr(section, name)
+        for part, names in OPTIONS.items()
+        if (section := getattr(config, part))
+        for name in names.split()
+    }
+
+
+@pytest.fixture(scope="module")
+def experts(tmp_path_factory):
+    return write_experts(tmp_path_factory.mktemp("experts"))
+
+
+@pytest.mark.parametrize("case", DEPLOYMENTS.values(), ids=DEPLOYMENTS)
+def test_an_slo_leaves_a_deployments_own_options_as_they_were(experts, case):
+    config = configure(experts, case.words(SLO))
+    assert config.scheduler_config.scheduler_cls == OUR_SCHEDULER
+    assert options(config) == options(configure(experts, case.words({})))
+
+    checked = check_line([experts, *case.words(SLO)], Device.NPU)
+    assert checked["warnings"] == launch_of(config).warnings
+    for words, warning in zip(case.warns, checked["warnings"], strict=True):
+        assert words in warning
+
+
+def test_a_decode_node_takes_the_recompute_scheduler_or_ours(experts):
+    def scheduler(keys):
+        config = configure(experts, line(keys, 4096, flags=node("kv_consumer")))
+        return config.scheduler_config.scheduler_cls
+
+    recompute = {"recompute_scheduler_enable": True}
+    assert "Recompute" in scheduler(recompute)
+    with pytest.raises(LaunchError, match="back to the prefill node"):
+        scheduler(recompute | SLO)
+
+
+def test_a_scheduler_that_our_rules_miss_cannot_replace_ours_unseen(qwen, monkeypatch):
+    monkeypatch.setattr("ascend_serving.config.ascend_keys._ADVICE", {})
+    words = line(SLO | {"recompute_scheduler_enable": True}, 4096, flags=node("kv_consumer"))
+    with pytest.raises(LaunchError, match=r"both our scheduler and .*Recompute"):
+        configure(qwen, words)
+
+
+def test_keys_that_vllm_ascend_has_removed_do_not_stop_an_old_line(qwen):
+    old = {
+        "enable_graph_mode": True,
+        "chunk_size": 512,
+        "weight_prefetch_config": {"enabled": False},
+        "profiling_chunk_config": {"enabled": False},
+        "ascend_compilation_config": {"fuse_allreduce_rms": False, "fuse_norm_quant": False},
+    }
+    config = configure(qwen, line(SLO | old, 4096))
+    assert config.additional_config["ascend_compilation_config"]["fuse_norm_quant"] is False
+    assert ("weight_prefetch_config" in config.additional_config) == IS_0_23
+    named = [warning.split()[0] for warning in launch_of(config).warnings]
+    assert named[:2] == ["enable_graph_mode", "chunk_size"]
+    assert len(named) == (2 if IS_0_23 else len(old))
+
+
+def test_the_oldest_graph_key_starts_without_any_of_ours(qwen):
+    assert launch_of(configure(qwen, line({"enable_graph_mode": True}, 4096))) is None
+
+
+@pytest.mark.skipif(IS_0_23, reason="vllm-ascend 0.23 ignores the keys that it does not know")
+def test_a_typo_in_vllm_ascends_key_is_still_refused_by_name(qwen):
+    with pytest.raises(LaunchError, match="enable_cpu_bindng"):
+        configure(qwen, line(SLO | {"enable_cpu_bindng": ON}, 4096))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_balance_scheduling_holds_back_our_admissions_and_loses_none(mode):
+    replica = ours("--max-model-len 16384 --max-num-seqs 8", **MODES[mode])
+    run = Watched(trace((0, 100, 60), (0.1, 3000, 5), (0.1, 200, 5)), replica)
+    # The engine core gathers each rank's count of running requests into this list.
+    other_rank = torch.tensor([0])
+    run.scheduler._balance_enabled, run.scheduler.balance_queue = True, [other_rank]
+    run.until(lambda: run.steps)
+    other_rank[0] = 8
+    run.until(lambda: len(run.steps_of(0)) == 40)
+    assert run.scheduler.get_request_counts() == (1, 2)
+
+    other_rank[0] = 7
+    assert all(record.outcome is Outcome.COMPLETED for record in run.run().records)
+    run.assert_nothing_held()

@@ -1,0 +1,70 @@
+"""One launch line for each shape of deployment that vllm-ascend's tutorials describe."""
+
+import json
+from dataclasses import dataclass, field
+
+from tests.support.launch_lines import CHUNKING, S, line
+
+SLO = {S: CHUNKING | {"constraints": "engine", "slo": {"ttft_ms": 3000, "tpot_ms": 60}}}
+# A small model with DeepSeek V3's layout: latent attention, experts and a layer that drafts.
+EXPERTS = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "num_hidden_layers": 4,
+    "num_nextn_predict_layers": 1,
+    "n_routed_experts": 32,
+    "max_position_embeddings": 65_536,
+    "dtype": "bfloat16",
+}
+
+
+def flag(name, **value):
+    return f" --{name} {json.dumps(value, separators=(',', ':'))}"
+
+
+def node(role):
+    return flag("kv-transfer-config", kv_connector="ExampleConnector", kv_role=role)
+
+
+@dataclass
+class Deployment:
+    flags: str
+    budget: int
+    ascend_keys: dict = field(default_factory=dict)
+    warns: list = field(default_factory=list)
+
+    def words(self, our_keys):
+        return line(self.ascend_keys | our_keys, 32_768, self.budget, self.flags)
+
+
+_RANKS = "-tp 2 -dp 4 --enable-expert-parallel --max-num-seqs 20"
+_DRAFTS = flag("speculative-config", method="mtp", num_speculative_tokens=2)
+_DECODE_GRAPHS = flag("compilation-config", cudagraph_mode="FULL_DECODE_ONLY")
+_ALONE = "plans each rank alone"
+
+DEPLOYMENTS = {
+    "tensor parallel": Deployment("-tp 4 --max-num-seqs 48" + _DECODE_GRAPHS, 12_288),
+    "pipeline parallel": Deployment("-tp 2 -pp 2 --max-num-seqs 48", 4096),
+    "speculation": Deployment("-tp 4 --max-num-seqs 20" + _DRAFTS + _DECODE_GRAPHS, 6144),
+    "experts across ranks": Deployment(
+        _RANKS + _DRAFTS + _DECODE_GRAPHS,
+        16_384,
+        {"multistream_overlap_shared_expert": True},
+        [_ALONE],
+    ),
+    "balanced ranks": Deployment(_RANKS, 4096, {"enable_balance_scheduling": True}, [_ALONE]),
+    "prefill node": Deployment(
+        _RANKS + " --enforce-eager --no-enable-prefix-caching" + node("kv_producer"),
+        24_576,
+        {"recompute_scheduler_enable": True},
+        [_ALONE, "no effect on a prefill node"],
+    ),
+    "decode node": Deployment(
+        _RANKS + _DRAFTS + _DECODE_GRAPHS + node("kv_consumer"), 96, warns=[_ALONE]
+    ),
+}
+
+
+def write_experts(folder):
+    (folder / "config.json").write_text(json.dumps(EXPERTS))
+    return str(folder)
