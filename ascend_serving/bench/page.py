@@ -1,186 +1,174 @@
-"""One self-contained HTML page that compares runs."""
+"""One self-contained HTML page that compares runs, and opens with what they show."""
 
-import io
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
-import matplotlib as mpl
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatter
-
+from ascend_serving.bench import charts, tables
+from ascend_serving.bench.charts import capacity_figure
+from ascend_serving.bench.planning.result import Plan
 from ascend_serving.bench.report import Report
-from ascend_serving.bench.tables import class_figures, figures
+from ascend_serving.bench.verdict import Series, by_label, compared_runs, verdict
+
+__all__ = ["capacity_figure", "render_page", "render_plans"]
 
 _STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; color: #222; max-width: 1150px; margin: 2em auto;
-  padding: 0 1em }
-table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums }
-th, td { padding: .3em .6em; border-bottom: 1px solid #ddd; text-align: right }
-td { white-space: nowrap } th:first-child { text-align: left }
-svg { max-width: 100%; height: auto } .wide { overflow-x: auto; margin: 1em 0 }
- p, li { color: #555 }
+body { font: 16px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 1200px;
+  margin: 1.5em auto; padding: 0 12px; overflow-wrap: break-word }
+h1 { font-size: 1em; color: #666; margin: 0 } h2 { margin: 1.8em 0 .3em; font-size: 1.25em }
+h3 { margin: .6em 0 .2em; font-size: 1em } p, li { color: #444; max-width: 60em }
+.verdict { border-left: 4px solid #0072b2; background: #f2f7fb; padding: .2em 1em; margin: .6em 0 }
+.verdict p:first-child { font-size: 1.2em; font-weight: 600; color: #111 }
+.grid { display: grid; gap: .8em 2.5em; align-items: start;
+  grid-template-columns: repeat(auto-fill, minmax(min(var(--least, 340px), 100%), 1fr)) }
+.tables { --least: 500px }
+table { border-collapse: collapse; width: 100%; font-size: 14px;
+  font-variant-numeric: tabular-nums }
+th, td { padding: .25em .4em; border-bottom: 1px solid #e4e4e4; text-align: right }
+thead th { vertical-align: bottom; font-weight: 400; color: #555 }
+tr > :first-child { text-align: left } td { white-space: nowrap }
+tbody th { font-weight: 400; overflow-wrap: anywhere }
+tbody th[colspan] { font-weight: 600; background: #f6f6f6 }
+figure { margin: 0 } figcaption { font-size: 14px; color: #444 } svg { width: 100%; height: auto }
+.key { margin-right: 1.2em; display: inline-block; overflow-wrap: anywhere }
+pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #f6f6f6; padding: .8em }
+@media (max-width: 560px) { table { font-size: 11px } th, td { padding: .3em .15em }
+  .verdict p:first-child { font-size: 1.05em } }
 """
-_PLOT_STYLE = {
-    "text.parse_math": False,  # a label may hold dollar signs
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "grid.alpha": 0.25,
-    "font.size": 9,
-}
-_WAITING, _PREFILL, _DECODING = "#cccccc", "#d95f02", "#1b9e77"
-
-Series = Mapping[str, Sequence[Report]]
+# A group's heading, which is HTML, and its rows: a name, and figures by column.
+Rows = Sequence[tuple[str, Mapping[str, str]]]
 
 
 def render_page(reports: Sequence[Report]) -> str:
-    series = _by_label(reports)
-    # The distributions are drawn for each label's heaviest run.
-    heaviest = {label: runs[-1] for label, runs in series.items()}
-    with mpl.rc_context(_PLOT_STYLE):  # type: ignore[arg-type]
-        sections = {
-            "Load": _load_figure(series),
-            "Latency, at each scheduler's highest rate": _latency_figure(heaviest),
-            "KV pressure": _kv_figure(heaviest),
-            "Requests from the middle of the run": _timeline_figure(heaviest),
+    series = by_label(reports)
+    return _page("report", _verdict(verdict(series)) + _runs(series))
+
+
+def render_plans(plans: Sequence[Plan], told: Sequence[Plan], reports: Sequence[Report]) -> str:
+    """`reports` are runs for the first plan that is `told` in full."""
+    body = "".join(_verdict([plan.verdict, f"For {plan.heading}."]) for plan in told)
+    if len(plans) > 1:
+        groups = {
+            escape(first.profile.name): [
+                (f"{plan.ttft_ms:g}", dict(list(plan.row().items())[1:]))
+                for plan in plans
+                if plan.profile is first.profile
+            ]
+            for first in told
         }
-        charts = "".join(f"<h2>{title}</h2>{_svg(figure)}" for title, figure in sections.items())
-    runs = _table([(report.label, figures(report)) for report in reports])
-    classes = _table(
-        [
-            (f"{label}: {part.name}", class_figures(part))
-            for label, report in heaviest.items()
-            for part in report.classes
-        ]
-    )
-    sources = "; ".join(dict.fromkeys(report.source for report in reports))
-    switches = "".join(
-        f"<li><b>{escape(label)}</b>: "
-        + escape(", ".join(f"{name}={value}" for name, value in report.switches.items()))
-        for label, report in heaviest.items()
-    )
+        body += "<h2>What each target costs</h2>" + _table("TTFT ms", groups)
+    for plan in (plan for plan in told if plan.ours or plan.vllm):
+        notes = "".join(f"<li>{escape(note)}" for note in plan.notes())
+        body += f"<h2>{escape(plan.heading)}</h2>"
+        body += _grid([_table("", {"": tables.side_by_side(plan)}), f"<ul>{notes}</ul>"], "tables")
+        body += f"<pre>{escape(plan.launch_line)}</pre>" if plan.launch_line else ""
+    if reports:
+        note = (
+            f"For {told[0].heading}. These runs pass once over the simulated requests, from an "
+            "empty queue, so they can do better than a rate that is held for ever."
+        )
+        body += _runs(by_label(reports), note)
+    return _page("plan", body)
+
+
+def _page(kind: str, body: str) -> str:
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width"><title>ascend-serving report</title>'
-        f"<style>{_STYLE}</style><h1>ascend-serving report</h1><p>{escape(sources)}</p>"
-        f"{runs}{classes}{charts}<h2>Switches</h2><ul>{switches}</ul></html>"
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>ascend-serving {kind}</title><style>{_STYLE}</style>"
+        f"<h1>ascend-serving {kind}</h1>{body}</html>"
     )
 
 
-def capacity_figure(panels: Mapping[str, Sequence[Report]]) -> Figure:
-    with mpl.rc_context(_PLOT_STYLE):  # type: ignore[arg-type]
-        figure, axes = _row(len(panels))
-        for ax, (title, reports) in zip(axes, panels.items(), strict=True):
-            _attainment(ax, _by_label(reports))
-            ax.set_title(title)
-    return figure
+def _verdict(sentences: Iterable[str]) -> str:
+    paragraphs = "".join(f"<p>{escape(sentence)}</p>" for sentence in sentences)
+    return f'<div class="verdict">{paragraphs}</div>'
 
 
-def _by_label(reports: Sequence[Report]) -> Series:
-    series = defaultdict(list)
-    for report in reports:
-        series[report.label].append(report)
-    return {
-        label: sorted(runs, key=lambda run: run.rate or float("inf"))
+def _runs(series: Series, note: str = "") -> str:
+    keys = {label: _key(*charts.symbol(index), label) for index, label in enumerate(series)}
+    legend = f"<p>{''.join(keys.values())}</p>"
+    chosen = compared_runs(series)
+    rates = {tables.rate_sent(report) for report in chosen.values()}
+    where = f"({tables.SENT}: {' and '.join(sorted(rates))})"
+    sources = "; ".join(dict.fromkeys(run.source for runs in series.values() for run in runs))
+    with charts.style():
+        load = [_figure(*chart) for chart in charts.load_charts(series)]
+        runs = list(chosen.values())
+        latency = [_figure(*c) for c in (*charts.latency_charts(runs), *charts.kv_charts(runs))]
+        timelines = [
+            f"<figure><figcaption>{keys[label]}</figcaption>{charts.timeline_chart(run)}</figure>"
+            for label, run in chosen.items()
+            if run.timeline
+        ]
+    phases = "".join(_key(colour, "■", name) for name, colour in charts.PHASES.items())
+    sections = {
+        "Load": f"<p>{escape(note)} Source: {escape(sources)}.</p>{legend}{_grid(load)}",
+        "Figures": _figure_tables(series, keys),
+        f"Tenants and priorities {where}": _class_tables(chosen, keys),
+        f"Latency and memory {where}": latency and legend + _grid(latency),
+        f"Requests from mid-run {where}": timelines and f"<p>{phases}</p>{_grid(timelines)}",
+        "Settings": "".join(_settings(keys[label], run) for label, run in chosen.items()),
+    }
+    return "".join(f"<h2>{title}</h2>{body}" for title, body in sections.items() if body)
+
+
+def _key(colour: str, character: str, label: str) -> str:
+    mark = f'<span style="color:{colour}">{character}</span>'
+    return f'<span class="key">{mark} {escape(label)}</span>'
+
+
+def _figure(caption: str, svg: str) -> str:
+    return f"<figure><figcaption>{caption}</figcaption>{svg}</figure>"
+
+
+def _grid(parts: Iterable[str], kind: str = "") -> str:
+    return f'<div class="grid {kind}">{"".join(f"<div>{part}</div>" for part in parts)}</div>'
+
+
+def _figure_tables(series: Series, keys: Mapping[str, str]) -> str:
+    rows = {
+        keys[label]: [(tables.rate_sent(run), tables.figures(run)) for run in runs]
         for label, runs in series.items()
     }
+    return _tables(tables.SENT, rows)
 
 
-def _table(rows: Sequence[tuple[str, Mapping[str, str]]]) -> str:
-    if not rows:
-        return ""
-    head = "".join(f"<th>{escape(name)}" for name in rows[0][1])
-    body = "".join(
-        f"<tr><th>{escape(label)}" + "".join(f"<td>{escape(cell)}" for cell in cells.values())
-        for label, cells in rows
+def _class_tables(runs: Mapping[str, Report], keys: Mapping[str, str]) -> str:
+    rows = {
+        keys[label]: [(part.name, tables.class_figures(part)) for part in run.classes]
+        for label, run in runs.items()
+        if run.classes
+    }
+    return _tables("class", rows) if rows else ""
+
+
+def _tables(corner: str, rows: Mapping[str, list[tuple[str, dict[str, tables.Figures]]]]) -> str:
+    """One table for each group of figures."""
+    (_, titles), *_ = next(iter(rows.values()))
+
+    def table(title: str) -> str:
+        groups = {key: [(name, all_[title]) for name, all_ in part] for key, part in rows.items()}
+        return f"<h3>{title}</h3>{_table(corner, groups)}"
+
+    return _grid(map(table, titles), "tables")
+
+
+def _table(corner: str, groups: Mapping[str, Rows]) -> str:
+    """A column with no figure in it is left out."""
+    every = [cells for rows in groups.values() for _, cells in rows]
+    columns = [name for name in every[0] if any(cells[name] != "-" for cells in every)]
+    html = "<table><thead><tr>" + "".join(f"<th>{escape(name)}" for name in (corner, *columns))
+    for heading, rows in groups.items():
+        html += "<tbody>" + (f'<tr><th colspan="{len(columns) + 1}">{heading}' if heading else "")
+        for name, cells in rows:
+            html += f"<tr><th>{escape(name)}" + "".join(f"<td>{escape(cells[c])}" for c in columns)
+    return html + "</table>"
+
+
+def _settings(key: str, run: Report) -> str:
+    failures = "".join(
+        f"<br>Failed {count} times: {escape(message)}"
+        for message, count in run.error_messages.items()
     )
-    return f'<div class="wide"><table><tr><th>{head}{body}</table></div>'
-
-
-def _row(count: int) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(11.5, 3.4), layout="constrained")
-    return figure, list(figure.subplots(1, count, squeeze=False)[0])
-
-
-def _legend(ax: Axes) -> None:
-    if ax.get_legend_handles_labels()[0]:
-        ax.legend(frameon=False)
-
-
-def _attainment(ax: Axes, series: Series) -> None:
-    for label, runs in series.items():
-        points = [(r.rate, r.attainment * 100) for r in runs if r.rate and r.attainment is not None]
-        ax.plot([x for x, _ in points], [y for _, y in points], "o-", label=label, markersize=4)
-    ax.axhline(90, color="grey", linestyle=":")
-    ax.set(xlabel="arrivals a second", ylabel="% of requests within target", ylim=(0, 102))
-    _legend(ax)
-
-
-def _load_figure(series: Series) -> Figure:
-    figure, (left, right) = _row(2)
-    _attainment(left, series)
-    for label, runs in series.items():
-        points = [(run.tpot_ms.p95, run.output_tokens_per_s) for run in runs if run.tpot_ms]
-        right.plot([x for x, _ in points], [y for _, y in points], "o-", label=label, markersize=4)
-    right.set(xlabel="P95 TPOT, ms", ylabel="output tokens a second")
-    return figure
-
-
-def _latency_figure(reports: Mapping[str, Report]) -> Figure:
-    figure, axes = _row(3)
-    names = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "itl_ms": "gap between tokens"}
-    for ax, (field, name) in zip(axes, names.items(), strict=True):
-        for label, report in reports.items():
-            latency = getattr(report, field)
-            values = latency.percentiles if latency else []
-            ax.plot(values, range(len(values)), label=label)
-            if target := getattr(report, f"target_{field}", None):
-                ax.axvline(target, color="grey", linestyle=":")
-        ax.set(xlabel=f"{name}, ms", ylabel="percentile")
-        if any(len(line.get_xydata()) > 2 for line in ax.lines):  # type: ignore[arg-type]
-            ax.set_xscale("log")
-            # The default labels are mathtext, which is off.
-            ax.xaxis.set(major_formatter="{x:g}", minor_formatter=LogFormatter())
-    _legend(axes[0])
-    return figure
-
-
-def _kv_figure(reports: Mapping[str, Report]) -> Figure:
-    figure, (ax,) = _row(1)
-    for label, report in reports.items():
-        usage = report.kv_usage
-        ax.plot(
-            [t for t, _ in usage], [100 * share for _, share in usage], label=label, linewidth=1
-        )
-    ax.set(xlabel="seconds", ylabel="% of the KV cache in use", ylim=(0, 102))
-    _legend(ax)
-    return figure
-
-
-def _timeline_figure(reports: Mapping[str, Report]) -> Figure:
-    figure = Figure(figsize=(11.5, 2.8 * len(reports)), layout="constrained")
-    axes = figure.subplots(len(reports), squeeze=False)[:, 0]
-    for ax, (label, report) in zip(axes, reports.items(), strict=True):
-        for row, span in enumerate(report.timeline):
-            parts = {
-                ("waiting", _WAITING): [(span.arrival, span.first_token)],
-                ("decoding", _DECODING): [(span.first_token, span.last_token)],
-                ("prefill chunk (simulation only)", _PREFILL): span.chunks,
-            }
-            for (name, colour), spans in parts.items():
-                bars = [(start, end - start) for start, end in spans]
-                ax.broken_barh(bars, (row, 0.8), facecolor=colour, label=None if row else name)
-        ax.set(title=label, xlabel="seconds", ylabel="request")
-        ax.invert_yaxis()
-    _legend(axes[0])
-    return figure
-
-
-def _svg(figure: Figure) -> str:
-    buffer = io.StringIO()
-    figure.savefig(
-        buffer, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    )
-    return "<svg" + buffer.getvalue().partition("<svg")[2]
+    text = f"Target: {tables.target(run)}. Switches: {tables.switches(run)}."
+    return f"<h3>{key}</h3><p>{escape(text)}{failures}</p>"

@@ -95,6 +95,17 @@ def make_replica(line: argparse.Namespace, profile: Profile) -> Replica:
     return Replica(config, profile)
 
 
+def stock_line(line: argparse.Namespace, budget: int | None) -> argparse.Namespace:
+    """The same line under vLLM's own scheduler, with this --max-num-batched-tokens."""
+    stock = copy.copy(line)
+    stock.additional_config, stock.scheduling_policy = {}, "fcfs"
+    stock.scheduler_cls = stock.enable_chunked_prefill = None
+    stock.max_num_batched_tokens = budget
+    if budget and line.max_num_seqs:  # vLLM refuses more seats than a step has tokens
+        stock.max_num_seqs = min(line.max_num_seqs, budget)
+    return stock
+
+
 def _engine_args(line: argparse.Namespace, profile: Profile, model: str) -> Any:
     line = copy.deepcopy(line)
     line.model, line.tokenizer = model, None  # any other name would be looked up on the hub

@@ -175,7 +175,7 @@ class Simulation:
         work = work._replace(decodes=work.decodes + decodes, context=work.context + context)
 
         start = max(self.now, self._device_free)
-        seconds = self.profile.draw(work, self._noise) if work.tokens else _IDLE_STEP
+        seconds = self._step_seconds(work) if work.tokens else _IDLE_STEP
         self._device_free = start + seconds
         self._idle_steps = 0 if work.tokens else self._idle_steps + 1
         for spans in chunks:
@@ -183,6 +183,9 @@ class Simulation:
         self._preemptions += len(output.preempted_req_ids or ())
         result = runner_output(list(output.num_scheduled_tokens), sampled_token_ids=sampled)
         return Step(output, result, self._device_free)
+
+    def _step_seconds(self, work: Work) -> float:
+        return self.profile.draw(work, self._noise)
 
     def _sample(self, request: Request, output: Any) -> list[int]:
         written = request.num_computed_tokens - request.num_prompt_tokens + 1

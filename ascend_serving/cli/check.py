@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from ascend_serving.cli.flags import command_parser, parse_line, prepare_for_reading, split_options
+from ascend_serving.cli.quick_check import refuse_launch_quickly
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.errors import UserError
 from ascend_serving.ops.device import Device, DeviceError, detect_device
@@ -26,11 +27,15 @@ def run(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     options, line = split_options(parser, argv)
     try:
+        refuse_launch_quickly(line, parser)
         device = Device(options.device) if options.device else detect_device().device
     except DeviceError as error:
         raise UserError(str(error)) from None
-    prepare_for_reading()
-    result = check_line(line, device)
+    except LaunchError as error:
+        result = _refused(error)
+    else:
+        prepare_for_reading()
+        result = check_line(line, device)
 
     if options.json:
         print(json.dumps(result, indent=2))
@@ -45,6 +50,10 @@ def run(argv: list[str]) -> int:
     for warning in warnings:
         print("Warning:", warning)
     return 0
+
+
+def _refused(error: LaunchError) -> dict[str, Any]:
+    return dict.fromkeys(_ALWAYS) | {"warnings": [], "errors": error.problems}
 
 
 def check_line(flags: list[str], device: Device) -> dict[str, Any]:
@@ -62,5 +71,5 @@ def check_line(flags: list[str], device: Device) -> dict[str, Any]:
         line = read_line(args, device, UsageContext.OPENAI_API_SERVER)
         launch = resolve(line)
     except LaunchError as error:
-        return dict.fromkeys(_ALWAYS) | {"warnings": [], "errors": error.problems}
+        return _refused(error)
     return summarise(line, launch) | {"warnings": launch.warnings, "errors": []}

@@ -1,12 +1,22 @@
 """Parse a launch line: every `vllm serve` flag, and the flags that old lines carry."""
 
 import argparse
+import atexit
+import gc
 import os
 from importlib import metadata
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ascend_serving.config.errors import LaunchError
 
+_OBJECTS_PER_COLLECTION = 100_000
+OLD_FLAGS: dict[str, dict[str, Any]] = {
+    "--preemption-mode": {"metavar": "{recompute,swap}"},
+    "--swap-space": {"metavar": "GIB"},
+    "--num-scheduler-steps": {"type": int},
+    "--priority-weights": {"metavar": "NAME:WEIGHT,..."},
+}
+NO_MODEL = "No model is named. Give its folder or its Hugging Face name first."
 LINE_HELP = """\
 Every `vllm serve` flag is accepted; --help=all lists them, and --help=WORD searches them.
 Our settings go in --additional-config, as JSON, @FILE (JSON or YAML) or @PRESET:
@@ -64,6 +74,9 @@ def prepare_for_reading() -> None:
     os.environ["ASCEND_SERVING_DEVICE"] = "cpu"
     keep_stdout_clean()
     prepare_environment(on_npu=False)
+    # Importing vLLM makes a million objects, and each full collection, or the exit, walks them all.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    atexit.register(gc.freeze)
 
 
 def parse_line(line: list[str], **defaults: int) -> argparse.Namespace:
@@ -79,10 +92,8 @@ def parse_line(line: list[str], **defaults: int) -> argparse.Namespace:
     parser = commands.MAKE_ARG_PARSER.get()(Parser(prog="ascend-serving serve"))
     parser.set_defaults(our_command=True, subparser="serve", **defaults)
     old = parser.add_argument_group("OldFlags", "Flags that vLLM has removed.")
-    old.add_argument("--preemption-mode", metavar="{recompute,swap}")
-    old.add_argument("--swap-space", metavar="GIB")
-    old.add_argument("--num-scheduler-steps", type=int)
-    old.add_argument("--priority-weights", metavar="NAME:WEIGHT,...")
+    for flag, keywords in OLD_FLAGS.items():
+        old.add_argument(flag, **keywords)
     policy = commands.flag_actions(parser)["--scheduling-policy"]
     policy.type, policy.choices = str.lower, [*policy.choices, "wfq"]
 
@@ -98,7 +109,7 @@ def parse_line(line: list[str], **defaults: int) -> argparse.Namespace:
     except (AttributeError, RecursionError):
         raise LaunchError("The --config file must hold flags, as `name: value` lines.") from None
     if args.model_tag is None and args.model == parser.get_default("model") not in line:
-        raise LaunchError("No model is named. Give its folder or its Hugging Face name first.")
+        raise LaunchError(NO_MODEL)
     args.model = args.model_tag or args.model
     return args
 

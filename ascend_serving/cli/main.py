@@ -13,8 +13,8 @@ COMMANDS = {
     "status": "show why requests wait on a running server, and which limit binds",
     "replay": "send a trace to an OpenAI-compatible server and report",
     "simulate": "run a trace through the real schedulers on a virtual clock",
-    "plan": "find the rate one replica holds, the replicas needed, and the launch line",
-    "profile": "fit a step-cost profile to a running server",
+    "plan": "compare with vLLM at its best: the gain, the cards needed, and the launch line",
+    "profile": "estimate a step-cost profile for a model and a card, or fit one to a server",
 }
 
 

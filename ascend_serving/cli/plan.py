@@ -1,9 +1,12 @@
-"""`ascend-serving plan`: the rate one replica holds, the replicas needed, and the launch line."""
+"""`ascend-serving plan`: whether to switch from vLLM's scheduler, and the replicas needed."""
 
 import argparse
+import copy
 import json
 import math
 import shlex
+import sys
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ascend_serving.cli import workload
@@ -13,27 +16,33 @@ from ascend_serving.cli.flags import (
     prepare_for_reading,
     split_options,
 )
-from ascend_serving.cli.simulate import DEFAULT_PROFILE, split_trace
-from ascend_serving.config.retired import without_retired
-from ascend_serving.config.schema import SCHEDULER, read_our_keys
+from ascend_serving.cli.quick_check import refuse_flags_quickly
+from ascend_serving.cli.simulate import DEFAULT_PROFILE, split_traces
 from ascend_serving.errors import UserError
 
 if TYPE_CHECKING:
+    from ascend_serving.bench.planning.result import Plan
+    from ascend_serving.bench.planning.sample import Sample
+    from ascend_serving.bench.planning.sizing import Sizing
     from ascend_serving.bench.profile import Profile
-    from ascend_serving.bench.replica import Replica
     from ascend_serving.bench.trace import Trace
+    from ascend_serving.config.schema import SchedulerKeys
 
-_DEFAULT_REQUESTS = 1000
+_SYNTHETIC_REQUESTS = 1000
 _LEAST_REQUESTS = 20
 _NOT_GIVEN = 0
+# A sweep's tight, middle and loose targets, as multiples of what an idle device does.
+_TTFT_FACTORS, _TPOT_FACTORS = (2, 5, 15), (1.5, 3, 6)
+_STEEP_PEAK = 10
 
 
-def run(argv: list[str]) -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = command_parser(
         "plan",
-        "[TRACE] [--profile P]... --ttft-ms MS --tpot-ms MS [options] [launch flags]",
-        "Find, by simulation, the highest rate that one replica holds for ever within a target.\n"
-        f"It uses the trace's first {_DEFAULT_REQUESTS} requests, and takes minutes a profile.",
+        "[TRACE]... [--profile P]... [--ttft-ms MS] [--tpot-ms MS] [options] [launch flags]",
+        "Find, by simulation, the rate that one replica holds within a target, under our\n"
+        "scheduler and under vLLM's at its best. With no target, it tries several.\n"
+        "It simulates the trace's busiest part, or with --requests N the first N requests.",
     )
     add = parser.add_argument
     add(
@@ -46,100 +55,255 @@ def run(argv: list[str]) -> int:
     add("--attainment", type=workload.positive, default=0.9, metavar="SHARE", help="default: 0.9")
     add("--model", default="MODEL", help="the model to name in the launch line")
     add("--json", action="store_true", help="print the result as JSON")
+    add("--html", type=workload.writable, metavar="FILE", help="write one self-contained page")
     workload.add_trace_options(parser)
-    trace_name, argv = split_trace(argv)
+    return parser
+
+
+def run(argv: list[str]) -> int:
+    parser = _parser()
+    names, argv = split_traces(argv)
     options, flags = split_options(parser, argv)
+    refuse_flags_quickly(flags, parser)
     if options.attainment > 1:
         parser.error("--attainment is a share: give 0.9 for 90%")
 
     from ascend_serving.bench.profile import read_profile
 
     profiles = [read_profile(name) for name in options.profile or [DEFAULT_PROFILE]]
-    options.requests = options.requests or _DEFAULT_REQUESTS
-    trace = workload.load_trace(trace_name, options)
+    trace = workload.load_trace(names, options, _SYNTHETIC_REQUESTS)
+    _require_enough(trace, options)
+    _progress("Loading vLLM")
+    prepare_for_reading()
+    line = parse_simulated_line(
+        flags, tensor_parallel_size=_NOT_GIVEN, data_parallel_size=_NOT_GIVEN
+    )
+    _progress(None)
+    sizings = _sizings(trace, profiles, line, options)
+    plans = _plans(sizings, flags, options)
+    _show(plans, sizings, len(plans) // len(profiles), options)
+    served = {plan.profile.name for plan in plans if plan.ours}
+    return 0 if served == {profile.name for profile in profiles} else 1
+
+
+def _require_enough(trace: "Trace", options: argparse.Namespace) -> None:
     if len(trace) < _LEAST_REQUESTS:
         raise UserError(f"A plan needs at least {_LEAST_REQUESTS} requests. Use a longer trace.")
-    options.rate = options.rate or trace.rate
-    if options.rate == math.inf:
+    if (options.rate or trace.rate) == math.inf:
         raise UserError("The traffic has no finite rate. Give --rate in requests a second.")
-    prepare_for_reading()
 
+
+def _progress(text: str | None) -> None:
+    """On a terminal each line replaces the last, and None clears it."""
+    if sys.stderr.isatty():
+        print(f"\r\033[K{text or ''}", end="", file=sys.stderr, flush=True)
+    elif text:
+        print(f"{text}\n", end="", file=sys.stderr, flush=True)
+
+
+def _sizings(
+    trace: "Trace", profiles: list["Profile"], line: argparse.Namespace, options: argparse.Namespace
+) -> list["Sizing"]:
+    """One for each profile and target."""
+    from ascend_serving.bench.planning.sample import with_large_blocks
+    from ascend_serving.bench.planning.sizing import Sizing
     from ascend_serving.bench.replica import make_replica
 
-    line = parse_simulated_line(flags, tensor_parallel_size=_NOT_GIVEN)
-    line.additional_config = _with_target(line, options)
-    replicas = [make_replica(line, profile) for profile in profiles]
-    workload.show_warnings(*replicas)
-    kept = _without(flags, "--additional-config", "--max-num-seqs")
-    kept += ["--additional-config", json.dumps(line.additional_config)]
-    plans = [
-        _plan(trace, replica, [*_parallelism(line, replica.profile), *kept], options)
-        for replica in replicas
-    ]
-    if options.json:
-        print(json.dumps({"version": 1, "rate": options.rate, "plans": plans}, indent=2))
-    else:
-        print("\n\n".join(_describe(plan, options) for plan in plans))
-    return 0 if all(plan["rate_per_replica"] for plan in plans) else 1
+    keys = _scheduler_keys(line)
+    trace = _foreground(trace, keys, options)
+    options.rate = options.rate or trace.rate
+    samples = _samples(trace, profiles, options)
+    targets = _targets(samples, profiles, keys, options)
+    count, sizings = len(profiles) * len(targets), []
+    for profile, sample in zip(profiles, samples, strict=True):
+        for target in targets:
+            own = copy.copy(line)
+            own.additional_config = _with_target(line, *target)
+            replica = make_replica(own, with_large_blocks(profile, sample.trace))
+            place = f"Plan {len(sizings) + 1} of {count}: " if count > 1 else ""
+            say = partial(lambda place, text: _progress(place + text), place)
+            sizings.append(Sizing(sample, own, replica, options.attainment, options.seed, say))
+    workload.show_warnings(*(sizing.replica for sizing in sizings))
+    return sizings
 
 
-def _plan(
-    trace: "Trace", replica: "Replica", flags: list[str], options: argparse.Namespace
-) -> dict[str, Any]:
-    from rich.console import Console
+def _scheduler_keys(line: argparse.Namespace) -> "SchedulerKeys":
+    from ascend_serving.config.retired import without_retired
+    from ascend_serving.config.schema import SchedulerKeys, read_our_keys
 
-    from ascend_serving.bench.capacity import long_run
-    from ascend_serving.bench.sizing import size_replica
-
-    profile = replica.profile
-    target = workload.target_of(options, replica.switches)
-    plan = {"profile": profile.name, "source": f"simulated; step costs: {profile.source}"}
-    with Console(stderr=True).status("Searching"):
-        sizing = size_replica(trace, replica, target, options.attainment, options.seed)
-        if sizing is None:
-            return plan | {"rate_per_replica": 0}
-        replicas = math.ceil(options.rate / sizing.rate)
-        alone = None
-        if replicas > 1:
-            alone = long_run(trace.at_rate(options.rate), replica, target, options.seed)
-    launch = ["ascend-serving", "serve", options.model, "--max-num-seqs", str(sizing.seats), *flags]
-    return plan | {
-        "rate_per_replica": sizing.rate,
-        "attainment": sizing.attainment,
-        "worst_wait_s": sizing.worst_wait,
-        "replicas": replicas,
-        "one_replica_attainment": alone.attainment if alone else None,
-        "one_replica_must_shed": min(1.0, alone.excess) if alone else 0.0,
-        "max_num_seqs": sizing.seats,
-        "max_num_seqs_rule_of_thumb": sizing.rule_of_thumb_seats,
-        "launch_line": shlex.join(launch),
-    }
+    config = read_our_keys(without_retired(line.additional_config))
+    turbo = config.ascend_turbo_graph_config
+    keys = config.ascend_scheduler_config or (turbo and turbo.ascend_scheduler_config)
+    if keys and keys.enabled is False:
+        raise UserError('A plan compares our scheduler with vLLM\'s. Take out "enabled": false.')
+    return keys or SchedulerKeys()
 
 
-def _parallelism(line: argparse.Namespace, profile: "Profile") -> list[str]:
-    """The flags that give a replica the cards that its profile was timed on."""
-    cards, given = profile.tensor_parallel_size, line.tensor_parallel_size
-    if given not in (_NOT_GIVEN, cards):
+def _foreground(trace: "Trace", keys: "SchedulerKeys", options: argparse.Namespace) -> "Trace":
+    from ascend_serving.bench.planning.sample import without_tenants
+
+    def is_background(name: str) -> bool:
+        tenant = keys.tenants.get(name) or keys.tenants.get("*")
+        return bool(tenant and tenant.background)
+
+    if not any(tenant.background for tenant in keys.tenants.values()):
+        return trace
+    kept = without_tenants(trace, is_background)
+    if len(kept) < len(trace):
         workload.warn(
-            f"the launch line keeps --tensor-parallel-size {given}, but the plan is for "
-            f"{profile.name}, whose tensor_parallel_size is {cards}."
+            f"{len(trace) - len(kept)} requests of background tenants are left out of the plan, "
+            "since they use only what the others leave."
         )
-    return ["--tensor-parallel-size", str(cards)] if given == _NOT_GIVEN and cards > 1 else []
+    _require_enough(kept, options)
+    return kept
 
 
-def _with_target(line: argparse.Namespace, options: argparse.Namespace) -> dict[str, Any]:
-    read_our_keys(without_retired(line.additional_config))
+def _samples(
+    trace: "Trace", profiles: list["Profile"], options: argparse.Namespace
+) -> list["Sample"]:
+    from ascend_serving.bench.planning.sample import busiest_part, sample_size
+
+    if trace.rate == math.inf:
+        trace = trace.at_rate(options.rate)
+    if (trace.arrivals[1:] == trace.arrivals[:-1]).mean() > 0.5:
+        workload.warn(
+            "most requests share a timestamp, and so arrive at once. If the trace's clock is "
+            "merely coarse, give --spread."
+        )
+    size = options.requests or sample_size(trace)
+    samples = [busiest_part(trace, profile, size) for profile in profiles]
+    if (peak := samples[0]).peak_factor > _STEEP_PEAK:
+        workload.warn(
+            f"the plan is for a peak of {peak.peak_factor:.0f} times the mean rate, "
+            f"{peak.start:,.0f} s into the trace. If that is batch work, make its tenant "
+            '"background": true, or choose another part with --skip and --requests.'
+        )
+    return samples
+
+
+def _targets(
+    samples: list["Sample"],
+    profiles: list["Profile"],
+    keys: "SchedulerKeys",
+    options: argparse.Namespace,
+) -> list[tuple[float, float]]:
+    """A TTFT or TPOT that is not given is swept, with the other at its middle value."""
+    from ascend_serving.bench.planning.arithmetic import alone, round_up_ms
+
+    best = [
+        alone(sample.trace, profile).best_target(options.attainment)
+        for sample, profile in zip(samples, profiles, strict=True)
+    ]
+
+    def values(name: str, factors: tuple[float, ...]) -> list[float]:
+        given = getattr(options, f"{name}_ms") or getattr(keys.slo, f"{name}_ms", None)
+        least = max(getattr(target, name) for target in best)
+        return [given or round_up_ms(least * factor) for factor in factors]
+
+    ttfts, tpots = values("ttft", _TTFT_FACTORS), values("tpot", _TPOT_FACTORS)
+    return sorted({(ttft, tpots[1]) for ttft in ttfts} | {(ttfts[1], tpot) for tpot in tpots})
+
+
+def _with_target(line: argparse.Namespace, ttft_ms: float, tpot_ms: float) -> dict[str, Any]:
+    from ascend_serving.config.schema import SCHEDULER
+
     keys = dict(line.additional_config.get(SCHEDULER) or {})
-    given = {name: ms for name in ("ttft_ms", "tpot_ms") if (ms := getattr(options, name))}
-    keys["slo"] = (keys.get("slo") or {}) | given
-    if not {"ttft_ms", "tpot_ms"} <= set(keys["slo"]):
-        raise UserError("A plan needs a target. Give --ttft-ms and --tpot-ms.")
+    target = {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms}
+    whole = {name: int(ms) if ms % 1 == 0 else ms for name, ms in target.items()}
+    keys["slo"] = (keys.get("slo") or {}) | whole
     defaults: dict[str, Any] = {"enabled": True}
     if "enable_chunked_prefill" not in keys:
         defaults["chunked_prefill_enabled"] = True
     if line.enable_prefix_caching is not False:  # the documented rules would turn it off
         defaults["constraints"] = "engine"
     return {**line.additional_config, SCHEDULER: defaults | keys}
+
+
+def _plans(sizings: list["Sizing"], flags: list[str], options: argparse.Namespace) -> list["Plan"]:
+    from ascend_serving.bench.planning.result import Plan
+    from ascend_serving.bench.planning.workers import run_all
+
+    reasons = [_out_of_reach(sizing) for sizing in sizings]
+    for reason in dict.fromkeys(filter(None, reasons)):
+        workload.warn(f"the device cannot meet the target. {reason}")
+    lines = [_launch_flags(sizing.line, sizing.replica.profile, flags) for sizing in sizings]
+    tasks = {
+        (index, job): task
+        for index, sizing in enumerate(sizings)
+        if not reasons[index]
+        for job, task in (
+            ("ours", sizing.ours),
+            ("vllm", sizing.vllm),
+            ("one replica", partial(sizing.one_replica, options.rate)),
+        )
+    }
+    found = dict(zip(tasks, run_all(list(tasks.values())), strict=True))
+    _progress(None)
+    plans = []
+    for index, sizing in enumerate(sizings):
+        ours, details = found.get((index, "ours")), {}
+        if ours:
+            serve = ["ascend-serving", "serve", options.model, "--max-num-seqs", str(ours.seats)]
+            details = {
+                "one_replica": found[index, "one replica"] if options.rate > ours.rate else None,
+                "rule_of_thumb_seats": sizing.rule_of_thumb_seats(ours.rate),
+                "launch_line": shlex.join([*serve, *lines[index]]),
+            }
+        plans.append(
+            Plan(
+                sizing.replica.profile,
+                sizing.sample,
+                sizing.target.ttft * 1e3,
+                sizing.target.tpot * 1e3,
+                options.attainment,
+                options.rate,
+                ours,
+                found.get((index, "vllm")),
+                reasons[index],
+                **details,
+            )
+        )
+    return plans
+
+
+def _out_of_reach(sizing: "Sizing") -> str | None:
+    from ascend_serving.bench.verdict import describe_target
+
+    trace, share, target = sizing.sample.trace, sizing.share, sizing.target
+    longest = sizing.replica.config.model_config.max_model_len
+    if (fitting := (trace.prompts + trace.outputs <= longest).mean()) < share:
+        return (
+            f"{1 - fitting:.0%} of the requests are longer than {longest:,} tokens. Raise "
+            "--max-model-len, or use a profile with a larger KV cache."
+        )
+    if sizing.reachable_share >= share:
+        return None
+    best = sizing.alone.best_target(share)
+    return (
+        f"Even alone on {sizing.replica.profile.name}, only {sizing.reachable_share:.0%} of the "
+        f"requests are within {describe_target(target.ttft * 1e3, target.tpot * 1e3)}. For "
+        f"{share:.0%}, give more than "
+        f"{describe_target(math.ceil(best.ttft * 1e3), math.ceil(best.tpot * 1e3))}, or use a "
+        "faster device."
+    )
+
+
+def _launch_flags(line: argparse.Namespace, profile: "Profile", flags: list[str]) -> list[str]:
+    """The user's flags, with the target and with the cards that the profile stands for."""
+    parallelism = []
+    for name in ("tensor_parallel_size", "data_parallel_size"):
+        flag, size, given = "--" + name.replace("_", "-"), getattr(profile, name), vars(line)[name]
+        if given == _NOT_GIVEN and size > 1:
+            parallelism += [flag, str(size)]
+        elif given not in (_NOT_GIVEN, size):
+            workload.warn(
+                f"the launch line keeps {flag} {given}, but the plan is for {profile.name}, whose "
+                f"{name} is {size}."
+            )
+    if profile.enable_expert_parallel and not line.enable_expert_parallel:
+        parallelism.append("--enable-expert-parallel")
+    kept = _without(flags, "--additional-config", "--max-num-seqs")
+    return [*parallelism, *kept, "--additional-config", json.dumps(line.additional_config)]
 
 
 def _without(flags: list[str], *names: str) -> list[str]:
@@ -152,26 +316,25 @@ def _without(flags: list[str], *names: str) -> list[str]:
     return kept
 
 
-def _describe(plan: dict[str, Any], options: argparse.Namespace) -> str:
-    head = f"{plan['profile']} ({plan['source']})"
-    if not plan["rate_per_replica"]:
-        return (
-            f"{head}\n  No rate puts {options.attainment:.0%} of these requests within the target. "
-            "Loosen the target, or use a faster device."
-        )
-    lines = [
-        f"One replica holds {plan['rate_per_replica']:.3g} requests/s for ever: "
-        f"{plan['attainment']:.1%} within target, worst wait {plan['worst_wait_s']:.1f} s.",
-        f"Replicas for {options.rate:.3g} requests/s: {plan['replicas']}.",
-    ]
-    if plan["replicas"] > 1:
-        lines.append(
-            f"One alone would put {plan['one_replica_attainment']:.0%} within target, and would "
-            f"have to shed {plan['one_replica_must_shed']:.0%} of the prompt tokens."
-        )
-    lines += [
-        f"--max-num-seqs {plan['max_num_seqs']} covers the most that ran at once. A rule of thumb "
-        f"(peak QPS x p99 output length / decode rate) gives {plan['max_num_seqs_rule_of_thumb']}.",
-        plan["launch_line"],
-    ]
-    return "\n  ".join([head, *lines])
+def _show(
+    plans: list["Plan"], sizings: list["Sizing"], targets: int, options: argparse.Namespace
+) -> None:
+    from rich.console import Console
+
+    from ascend_serving.bench.tables import plans_as_text
+
+    # Of a sweep, only each profile's middle target is told in full.
+    told = plans[targets // 2 :: targets]
+    if options.json:
+        result = {"version": 1, "rate": options.rate, "plans": [plan.as_json() for plan in plans]}
+        print(json.dumps(result, indent=2))
+    else:
+        console = Console()
+        for part in plans_as_text(plans, told):
+            # A wrapped launch line could not be pasted.
+            console.print(part, soft_wrap=getattr(part, "no_wrap", None) is True)
+    if options.html:
+        from ascend_serving.bench.page import render_plans
+
+        reports = sizings[targets // 2].reports(told[0].ours, told[0].vllm)
+        options.html.write_text(render_plans(plans, told, reports), encoding="utf-8")

@@ -26,7 +26,7 @@ def run(argv: list[str]) -> int:
         "Exits 1 if no request completed.",
     )
     add = parser.add_argument
-    add("trace", metavar="TRACE", help="an Azure CSV or Mooncake JSONL file, or `synthetic`")
+    add("trace", nargs="+", metavar="TRACE", help="a request log, CSV or JSONL, or `synthetic`")
     add_server_options(parser)
     add("--model", help="default: the first that the server lists")
     add("--rate", type=workload.positive, help="mean requests a second; inf sends all at once")

@@ -3,6 +3,7 @@
 import argparse
 import copy
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from typing import TYPE_CHECKING, TypeVar
 
 from ascend_serving.cli import workload
@@ -12,6 +13,7 @@ from ascend_serving.cli.flags import (
     prepare_for_reading,
     split_options,
 )
+from ascend_serving.cli.quick_check import refuse_flags_quickly
 
 if TYPE_CHECKING:
     from ascend_serving.bench.profile import Profile
@@ -32,19 +34,19 @@ def _baseline(text: str) -> tuple[str, int | None]:
     return name, workload.count(budget) if budget else None
 
 
-def split_trace(argv: list[str]) -> tuple[str, list[str]]:
-    """The trace comes first: among a line's unknown flags, argparse could not find it."""
-    if argv and not argv[0].startswith("-"):
-        return argv[0], argv[1:]
-    return "synthetic", argv
+def split_traces(argv: list[str]) -> tuple[list[str], list[str]]:
+    """A trace's files come first: among a line's unknown flags, argparse could not find them."""
+    names = list(takewhile(lambda word: not word.startswith("-"), argv))
+    return names or ["synthetic"], argv[len(names) :]
 
 
 def run(argv: list[str]) -> int:
     parser = command_parser(
         "simulate",
-        "[TRACE] [--profile P] [options] [launch flags]",
+        "[TRACE]... [--profile P] [options] [launch flags]",
         "Run a trace through the real scheduler that the launch flags select, on a virtual clock.\n"
-        "TRACE is an Azure CSV or Mooncake JSONL file. Without one, the traffic is synthetic.",
+        "TRACE is a request log, or an Azure CSV or Mooncake JSONL file.\n"
+        "Without one, the traffic is synthetic.",
     )
     add = parser.add_argument
     add(
@@ -76,8 +78,9 @@ def run(argv: list[str]) -> int:
     )
     workload.add_trace_options(parser)
     workload.add_report_options(parser)
-    trace_name, argv = split_trace(argv)
+    names, argv = split_traces(argv)
     options, flags = split_options(parser, argv)
+    refuse_flags_quickly(flags, parser)
 
     from rich.console import Console
     from rich.progress import track
@@ -87,7 +90,7 @@ def run(argv: list[str]) -> int:
 
     saved = workload.saved_reports(options)
     profile = read_profile(options.profile)
-    trace = workload.load_trace(trace_name, options)
+    trace = workload.load_trace(names, options)
     prepare_for_reading()
 
     from ascend_serving.bench.simulate import Simulation
@@ -114,7 +117,7 @@ def _variants(
     line: argparse.Namespace, profile: "Profile", options: argparse.Namespace
 ) -> Iterator[tuple[str, "Replica", bool]]:
     """The line and each baseline, at each batch limit: a label, a replica, and if it is static."""
-    from ascend_serving.bench.replica import make_replica
+    from ascend_serving.bench.replica import make_replica, stock_line
 
     for seats in options.batch_limits:
         suffix = f", {seats} seats" if seats else ""
@@ -123,9 +126,7 @@ def _variants(
         replica = make_replica(own, profile)
         yield (options.label or replica.switches["scheduler"]) + suffix, replica, False
         for name, budget in options.against:
-            stock = copy.copy(own)
-            stock.additional_config, stock.scheduling_policy = {}, "fcfs"
+            stock = stock_line(own, budget)
             stock.enable_prefix_caching = replica.switches["prefix_caching"]
-            stock.max_num_batched_tokens = budget
             label = f"{name}:{budget}" if budget else name
             yield label + suffix, make_replica(stock, profile), name == "static"

@@ -77,7 +77,15 @@ def run(argv: list[str]) -> int:
 
 
 def render(status: dict[str, Any]) -> Group:
-    return Group(*(part for pair in enumerate(status["engines"]) for part in _engine(*pair)))
+    notes = []
+    if name := (status.get("launch") or {}).get("emulated"):
+        notes.append(
+            f"Emulated: no weights are loaded, and each step takes the time of the profile {name}."
+        )
+    if not status["engines"]:
+        notes.append("It runs vLLM's scheduler, so there is no more to show.")
+    engines = (part for pair in enumerate(status["engines"]) for part in _engine(*pair))
+    return Group(*map(_text, notes), *engines)
 
 
 def _engine(index: int, engine: dict[str, Any]) -> Iterator[RenderableType]:

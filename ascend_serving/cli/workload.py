@@ -109,17 +109,22 @@ def writable(text: str) -> Path:
     return path
 
 
-def load_trace(name: str, options: argparse.Namespace) -> "Trace":
+def load_trace(
+    names: list[str], options: argparse.Namespace, synthetic_requests: int = _SYNTHETIC_REQUESTS
+) -> "Trace":
     from ascend_serving.bench.trace import synthetic
     from ascend_serving.bench.trace_file import read_trace
 
-    if name == "synthetic" and not Path(name).exists():
-        trace = synthetic(options.skip + (options.requests or _SYNTHETIC_REQUESTS), options.seed)
+    paths = [Path(name) for name in names]
+    if names == ["synthetic"] and not paths[0].exists():
+        trace = synthetic(options.skip + (options.requests or synthetic_requests), options.seed)
     else:
         for written in (getattr(options, "output", None), getattr(options, "html", None)):
-            if written and written.resolve() == Path(name).resolve():
-                raise UserError(f"The report would overwrite the trace {name}. Name another file.")
-        trace = read_trace(Path(name), options.time_unit, lambda doubt: warn(f"{name}: {doubt}"))
+            if written and written.resolve() in map(Path.resolve, paths):
+                raise UserError(
+                    f"The report would overwrite the trace {written}. Name another file."
+                )
+        trace = read_trace(paths, options.time_unit, lambda doubt: warn(f"{names[0]}: {doubt}"))
     trace = trace.window(options.skip, options.requests)
     trace = trace.spread() if options.spread else trace
     for label in ("tenant", "priority"):
@@ -145,9 +150,11 @@ def show_reports(
     reports: Sequence["Report"], saved: Sequence["Report"], options: argparse.Namespace
 ) -> None:
     from rich.console import Console
+    from rich.text import Text
 
     from ascend_serving.bench.report import to_json
     from ascend_serving.bench.tables import as_tables
+    from ascend_serving.bench.verdict import by_label, verdict
 
     if options.output:
         options.output.write_text(to_json(reports))
@@ -160,6 +167,7 @@ def show_reports(
     else:
         for report in (*saved, *reports):
             Console().print(*as_tables(report))
+        Console().print(Text("\n".join(verdict(by_label([*reports, *saved])))))
 
 
 def show_warnings(*replicas: "Replica") -> None:

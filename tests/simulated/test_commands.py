@@ -2,22 +2,17 @@
 
 import json
 import os
-import shlex
 import subprocess
 import sys
 
 import pytest
 
 from ascend_serving.bench.profile import fit_profile, read_profile, shipped_profiles
-from ascend_serving.cli.check import check_line
 from ascend_serving.cli.main import COMMANDS, main
 from ascend_serving.cli.status import MEANINGS
-from ascend_serving.ops.device import Device
 from ascend_serving.scheduler.admission.reason import Reason
 from ascend_serving.scheduler.cost.model import Work
 from tests.unit.test_policy_parts import steps
-
-TARGET = ["--ttft-ms", "2000", "--tpot-ms", "50"]
 
 
 @pytest.fixture(autouse=True)
@@ -51,30 +46,14 @@ def test_simulate_compares_runs_by_class_and_users_text_stays_text(tmp_path, cap
 
     assert main(["simulate", "--requests", "5", "--compare", str(saved), "--html", str(page)]) == 0
     html = page.read_text()
-    assert html.count("<svg") == 4 and "&lt;script&gt;" in html
+    assert "<svg" in html and "&lt;script&gt;" in html
+    assert html.index('class="verdict"') < min(html.index("<table"), html.index("<svg"))
     assert (
         "<script" not in html
         and "<i>" not in html
         and "src=" not in html
         and "mathdefault" not in html
     )
-
-
-@pytest.mark.slow
-def test_plan_gives_a_launch_line_that_passes(qwen, capsys):
-    words = ["plan", "--requests", "30", "--output-scale", "0.05", "--rate", "60", "--json"]
-    words += ["--profile", "70b-8xh200"]
-    assert main([*words, *TARGET, "--model", qwen, "--max-model-len", "20000"]) == 0
-    (plan,) = json.loads(capsys.readouterr().out)["plans"]
-    assert (
-        (plan["replicas"] - 1) * plan["rate_per_replica"]
-        < 60
-        <= plan["replicas"] * plan["rate_per_replica"]
-    )
-    assert plan["attainment"] >= 0.9 and plan["one_replica_must_shed"] > 0.3
-    checked = check_line(shlex.split(plan["launch_line"])[2:], Device.NPU)
-    assert (checked["errors"], checked["tpot_ms"]) == ([], 50)
-    assert (checked["tensor_parallel_size"], checked["prefix_caching"]) == (8, True)
 
 
 def test_a_simulation_looks_up_no_model(monkeypatch):
@@ -87,7 +66,8 @@ def test_a_simulation_looks_up_no_model(monkeypatch):
     [
         ("simulate missing.csv", "Cannot read missing.csv"),
         ("simulate --profile nothing", "8b-910b"),
-        ("plan --requests 30", "needs a target"),
+        ("plan --requests 3", "at least 20 requests"),
+        ("plan --ttft-mss 3", "Did you mean --ttft-ms?"),
     ],
 )
 def test_bad_input_is_named(words, cause, capsys):

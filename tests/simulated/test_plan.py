@@ -1,0 +1,165 @@
+"""`plan`: its shortcuts against full simulations, and its answers as a user reads them."""
+
+import json
+import os
+import shlex
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from ascend_serving.bench.planning.coasting import CoastingSimulation
+from ascend_serving.bench.planning.result import Capacity, Plan
+from ascend_serving.bench.planning.sample import Sample, busiest_part
+from ascend_serving.bench.planning.sizing import BUDGETS, Sizing
+from ascend_serving.bench.planning.trial import Goal, Laps, holds
+from ascend_serving.bench.profile import read_profile
+from ascend_serving.bench.replica import make_replica
+from ascend_serving.bench.simulate import Simulation
+from ascend_serving.bench.trace import Trace, synthetic
+from ascend_serving.cli.check import check_line
+from ascend_serving.cli.flags import parse_simulated_line
+from ascend_serving.cli.main import main
+from ascend_serving.ops.device import Device
+from ascend_serving.scheduler.job import Target
+
+PROFILE = read_profile("8b-910b")
+TARGET = Target(2, 0.05)
+OURS = ["--additional-config", "@chat"]
+SHORT = "plan --requests 30 --output-scale 0.05 --no-enable-prefix-caching"
+
+
+@pytest.fixture(autouse=True)
+def keep_environment(monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+
+
+def replica(*flags, **changes):
+    return make_replica(parse_simulated_line(list(flags)), PROFILE.model_copy(update=changes))
+
+
+def planned(capsys, words, *more):
+    code = main([*words.split(), *more, "--json"])
+    printed = capsys.readouterr()
+    return code, json.loads(printed.out)["plans"], printed.err
+
+
+@pytest.mark.parametrize("flags", [[], OURS], ids=["vllm", "ours"])
+def test_coasting_asks_the_scheduler_less_and_gives_the_same_times(flags):
+    trace, engine = synthetic(12, 0).scaled(1, 0.4).at_rate(1.5), replica(*flags)
+    steps, times = [], []
+    for kind in (Simulation, CoastingSimulation):
+        simulation = kind(trace, engine)
+        schedule, calls = simulation.scheduler.schedule, []
+        simulation.scheduler.schedule = lambda s=schedule, c=calls: c.append(0) or s()
+        records = simulation.run().records
+        assert [record.output_tokens for record in records] == trace.outputs.tolist()
+        assert simulation.scheduler.kv_cache_manager.usage == 0
+        steps.append(len(calls))
+        times.append(np.mean([(record.ttft, record.tpot) for record in records], axis=0))
+    assert steps[1] < steps[0] / 3
+    assert times[1] == pytest.approx(times[0], rel=0.04)
+
+
+@pytest.mark.slow
+def test_coasting_leaves_a_full_cache_to_the_scheduler():
+    trace = Trace(np.zeros(6), np.full(6, 200), np.full(6, 700))
+    small = replica("--max-model-len", "1024", kv_tokens=3072)
+    full, coasted = (kind(trace, small).run() for kind in (Simulation, CoastingSimulation))
+    assert coasted.preemptions == full.preemptions > 0
+    assert coasted.duration == pytest.approx(full.duration, rel=0.01)
+
+
+def test_the_sample_is_the_busiest_part_with_its_own_gaps():
+    gaps = np.random.default_rng(0).exponential(np.repeat([1, 0.2, 1], [5000, 300, 5000]))
+    trace = Trace(np.cumsum(gaps) - gaps[0], np.full(len(gaps), 500), np.full(len(gaps), 50))
+    sample = busiest_part(trace, PROFILE, 200)
+    first = np.searchsorted(trace.arrivals, sample.start)
+    assert 5000 <= first <= 5100 and sample.peak_factor == pytest.approx(5, rel=0.2)
+    assert np.diff(sample.trace.arrivals) == pytest.approx(gaps[first + 1 : first + 200])
+
+
+@pytest.mark.slow
+def test_a_rate_is_not_held_if_the_queue_grows_however_loose_the_target():
+    trace, engine = synthetic(100, 0).scaled(1, 0.1), replica()
+    run = Simulation(trace.repeated(5).at_rate(np.inf), engine).run()
+    most, laps = len(run.records) / run.duration, Laps.of(trace, PROFILE)
+    anything = Goal(lambda tenant: Target(1e6, 1e6), 0.9)
+    assert holds(laps, most * 0.9, engine, anything, 0)
+    assert not holds(laps, most * 1.06, engine, anything, 0)
+
+
+@pytest.mark.slow
+def test_vllm_gets_its_best_budget_and_both_rates_hold_in_a_full_simulation():
+    trace = synthetic(120, 1).scaled(1.5, 0.2)
+    keys = {"enabled": True, "chunked_prefill_enabled": True, "constraints": "engine"}
+    keys["slo"] = {"ttft_ms": 2000, "tpot_ms": 50}
+    line = parse_simulated_line(
+        ["--additional-config", json.dumps({"ascend_scheduler_config": keys})]
+    )
+    sizing = Sizing(Sample(trace, 0, 1), line, make_replica(line, PROFILE), 0.9, 0, print)
+    ours, vllm = sizing.ours(), sizing.vllm()
+
+    def last_lap(engine, rate):
+        records = Simulation(trace.at_rate(rate).repeated(3), engine).run().records
+        return np.mean([record.meets(TARGET) for record in records[-len(trace) :]])
+
+    assert last_lap(sizing.replica, ours.rate) >= 0.87
+    assert last_lap(sizing.stock(vllm.budget), vllm.rate) >= 0.87
+    assert all(last_lap(sizing.stock(budget), vllm.rate * 1.1) < 0.9 for budget in BUDGETS)
+
+
+@pytest.mark.slow
+def test_plan_gives_a_launch_line_that_passes(qwen, capsys, tmp_path):
+    words = "plan --requests 30 --output-scale 0.02 --rate 90 --profile 70b-8xh200"
+    words += " --ttft-ms 2000 --tpot-ms 50"
+    more = ["--model", qwen, "--max-model-len", "20000", "--html", str(tmp_path / "page")]
+    code, (plan,), _ = planned(capsys, words, *more)
+    for side in (plan, plan["vllm"]):
+        assert side["replicas"] == np.ceil(90 / side["rate_per_replica"]) == side["cards"] / 8
+    assert code == 0 and plan["attainment"] >= 0.9 and plan["one_replica_must_shed"] > 0.3
+    assert plan["verdict"][:6] in (tmp_path / "page").read_text().partition("<table")[0]
+    checked = check_line(shlex.split(plan["launch_line"])[2:], Device.NPU)
+    assert (checked["errors"], checked["tpot_ms"]) == ([], 50)
+    assert (checked["tensor_parallel_size"], checked["prefix_caching"]) == (8, True)
+
+
+@pytest.mark.slow
+def test_a_target_that_is_not_given_is_swept(capsys):
+    code, plans, _ = planned(capsys, f"{SHORT} --tpot-ms 200")
+    ttfts, rates = ([plan[key] for plan in plans] for key in ("ttft_ms", "rate_per_replica"))
+    assert code == 0 and ttfts[0] < ttfts[1] < ttfts[2] and 0 < rates[0] < rates[2]
+    assert {plan["tpot_ms"] for plan in plans} == {200}
+
+
+def test_a_target_out_of_reach_is_told_with_one_that_is_not(capsys):
+    code, (plan,), warnings = planned(capsys, f"{SHORT} --ttft-ms 2000 --tpot-ms 10")
+    assert (code, plan["rate_per_replica"]) == (1, 0)
+    assert "cannot meet the target" in warnings and "TPOT 16 ms" in plan["verdict"]
+
+
+def test_background_tenants_are_left_out(capsys):
+    config = json.dumps({"ascend_scheduler_config": {"tenants": {"night": {"background": True}}}})
+    words = "plan --requests 200 --tenant-mix chat:1,night:1 --ttft-ms 1 --tpot-ms 1"
+    _, (plan,), warnings = planned(capsys, words, "--additional-config", config)
+    assert 80 < plan["sample"]["requests"] < 120 and "background tenants" in warnings
+
+
+@pytest.mark.parametrize(
+    ("ours", "vllm", "words"),
+    [
+        (6, 4, ["Switch, and save 4 cards", "50% more", "8 cards and not 12", "19 s", "4.0 s"]),
+        (30, 20, ["Switching saves no card yet", "4 cards either way"]),
+        (4.1, 3.95, ["Switching is not worth it", "--max-num-batched-tokens 512"]),
+        (3, 4, ["Switching is not worth it"]),
+        (0, 4, ["Switching is not worth it: only vLLM"]),
+        (4, 0, ["Switch: vLLM meets this target at no rate", "12 cards"]),
+        (0, 0, ["Neither scheduler"]),
+    ],
+)
+def test_the_verdict(ours, vllm, words):
+    found = Capacity(ours, 0.9, 19, 64, 512)
+    sides = found if ours else None, replace(found, rate=vllm, worst_wait=4) if vllm else None
+    sample = Sample(synthetic(20, 0), 0, 1)
+    verdict = Plan(read_profile("32b-4x910b"), sample, 2000, 50, 0.9, 12, *sides).verdict
+    assert verdict.startswith(words[0]) and all(part in verdict for part in words)
