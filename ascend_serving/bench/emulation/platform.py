@@ -21,6 +21,10 @@ class EmulatedPlatform(TorchCpuPlatform):
         compat.BATCH_DEFAULTS.replace(classmethod(_batch_defaults))
 
     @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return False  # vLLM would refuse what that runner lacks.
+
+    @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         from vllm.config import CompilationMode
 

@@ -1,6 +1,5 @@
 """What the emulated worker needs of vLLM, beside the names that every version has."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +15,7 @@ _LAYER_CONFIG = Symbol(
     "vllm.v1.core.single_type_kv_cache_manager:FullAttentionManager.layer_config(cls, spec)",
     optional=True,
 )
+_OUTPUT_INDEX = Symbol("vllm.v1.outputs:ModelRunnerOutput.req_id_to_index", optional=True)
 _DRAFT_LENGTH = Symbol(
     "vllm.v1.core.sched.output:SchedulerOutput.num_spec_tokens_to_schedule", optional=True
 )
@@ -53,7 +53,7 @@ class KVCacheAnswers:
 def runner_output(req_ids: list[str], **fields: Any) -> Any:
     from vllm.v1.outputs import ModelRunnerOutput
 
-    if any(field.name == "req_id_to_index" for field in dataclasses.fields(ModelRunnerOutput)):
+    if _OUTPUT_INDEX.exists:
         fields["req_id_to_index"] = {req_id: index for index, req_id in enumerate(req_ids)}
     return ModelRunnerOutput(req_ids=req_ids, **fields)
 
