@@ -47,7 +47,7 @@ def read_kernel_device(folder: Path) -> Profile:
     prefill = by_two_sizes(attention[attention.n_decode == 0], "prefill_chunk", "kv_prefill")
 
     class KernelDevice(Profile):
-        def seconds(self, work: Work) -> float:
+        def seconds(self, work: Work, *_: object) -> float:
             total, before = by_tokens(work.tokens) + by_sequences(work.decodes + 1), 0.0
             if work.prefill:
                 before = max(0.0, work.pairs / work.prefill - work.prefill / 2)

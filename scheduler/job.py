@@ -15,6 +15,8 @@ class Target:
 
 NO_TARGET = Target()
 EVERYONE_ELSE = "*"
+TYPICAL_OUTPUT = 256  # tokens, where nothing better is known
+BACKGROUND = -math.inf  # the urgency of work that uses only what all others leave
 
 
 @dataclass(slots=True, eq=False)
@@ -31,7 +33,6 @@ class Job:
     lora: int | None = None
     tenant: str = EVERYONE_ELSE
     urgency: float = 0  # higher goes first
-    background: bool = False  # it uses only what the others leave
     # The jobs of one API call, one for each prompt and sample, queue or are refused together.
     call: str | None = None
     call_size: int = 1
@@ -53,6 +54,10 @@ class Job:
     promoted: bool = False  # it waited too long at its own urgency, and is never displaced
 
     @property
+    def background(self) -> bool:
+        return self.urgency == BACKGROUND
+
+    @property
     def position(self) -> int:
         """Where its next chunk starts."""
         return self.computed or self.cached
@@ -64,6 +69,16 @@ class Job:
     @property
     def max_wait(self) -> float:
         return max(self.fallback.max_ttft, self.target.ttft)
+
+    def follow(self, tenants: Target) -> None:
+        """Take its tenant's target, wherever it asks for nothing else. Background work has none."""
+        own, old = self.target, self.fallback
+        self.fallback = new = NO_TARGET if self.background else tenants
+        self.target = Target(
+            new.ttft if own.ttft == old.ttft or self.background else own.ttft,
+            new.tpot if own.tpot == old.tpot or self.background else own.tpot,
+        )
+        self.deadline, self.late = self.arrival + self.target.ttft, False
 
     def fall_back(self) -> bool:
         """Give up its own first-token deadline for its tenant's. False if that is no later."""

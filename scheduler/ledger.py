@@ -19,12 +19,13 @@ class Account:
 
 
 class Ledger:
-    def __init__(self, label: Callable[[str], str]) -> None:
+    label: Callable[[str], str]
+
+    def __init__(self) -> None:
         self.accounts: defaultdict[str, Account] = defaultdict(Account)
-        self._label = label
 
     def of(self, tenant: str) -> Account:
-        return self.accounts[self._label(tenant)]
+        return self.accounts[self.label(tenant)]
 
     def first_admitted(self, job: Job, cached_tokens: int) -> None:
         account = self._of(job)
@@ -35,9 +36,13 @@ class Ledger:
         first = now if job.first_token_at is None else job.first_token_at
         on_pace = now - first <= job.target.tpot * max(1, output_tokens - 1)
         met = first - job.arrival <= job.target.ttft and on_pace
-        account = self._of(job)
-        account.met += met
-        account.missed += not met
+        self.judged(job, met)
+
+    def judged(self, job: Job, met: bool) -> None:
+        if not job.background:  # it has no target to meet
+            account = self._of(job)
+            account.met += met
+            account.missed += not met
 
     def _of(self, job: Job) -> Account:
         return Account() if job.warm_up else self.of(job.tenant)

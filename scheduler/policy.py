@@ -4,28 +4,30 @@ The caller owns the clock and the engine. It reports what happened, and asks for
 """
 
 import math
-from collections import Counter, defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from .admission.engine import EngineView
 from .admission.memory import MemoryForecast
 from .admission.overload import Backlog, Refusal, Shed
 from .admission.reason import Reason
-from .admission.seats import Admission, cheapest_to_lose
+from .admission.seats import Admission
 from .admission.turns import Turns
 from .cost.model import CostModel, Work
+from .cost.sizes import SIZES
 from .cost.timeline import Timeline
-from .cost.usage import Usage
+from .cost.usage import StepParts, Usage
 from .job import Job
 from .ledger import Ledger
 from .order.base import StepForecast
 from .order.factory import make_order
 from .order.lateness import Demand, Lateness
 from .order.quota import Quotas
-from .settings import Engine, Settings
+from .settings import NEED_RESTART, Engine, Settings
 from .step.budget import Budget, Situation
 from .step.chunks import Chunks, WholePrompts
+from .step.efficiency import NextStep
 from .step.fill import Fill
 from .step.pace import Pace
 
@@ -42,6 +44,7 @@ class Plan:
     decodes: bool = True
     loads: Sequence[Job] = ()  # to be admitted with no tokens, while a connector loads their KV
     displaced: Sequence[Job] = ()  # to be preempted first
+    paused: Collection[Job] = ()  # decodes that sit this step out
 
 
 class Policy:
@@ -53,7 +56,8 @@ class Policy:
         self.settings = replace(settings, step_tokens=step_tokens)
         self.cost = CostModel(engine.graph_sizes)
         self.timeline = Timeline(self.cost)
-        self.ledger = Ledger(settings.label)
+        self.ledger = Ledger()
+        self.backlog = Backlog()
         self.demand = Demand()
         self.limit = Reason.STEP_TOKENS  # what ended the last step that had prefill waiting
         # Dicts as ordered sets. A job is in exactly one of the three.
@@ -63,97 +67,117 @@ class Policy:
 
         self._engine = engine
         self._view = view
-        self._order = make_order(settings)
-        self.backlog = Backlog(settings, self._order)
-        self._quotas = Quotas(
-            lambda: make_order(settings), lambda name: settings.tenant(name).max_running
-        )
         self._usage = Usage()
         self._lateness = Lateness(self.cost, self._usage)
-        self._budget = Budget(self.cost, step_tokens, engine.min_chunk)
-        self._forecast = MemoryForecast(engine, settings.new_token_ratio)
+        self._budget = Budget(self.cost)
+        self._forecast = MemoryForecast(engine)
         self._pace = Pace(step_tokens)
         self._turns = Turns()
-        self._present: Counter[str] = Counter()  # jobs by their tenant's label
+        self._background: dict[Job, None] = {}  # of those that decode
         self._to_look_up: deque[Job] = deque()
         self._shed: list[Shed] = []
         self._loading: set[Job] = set()
         self._passed: dict[Job, Reason] = {}
         self._plan = Plan({})
-        self._seats_full_until = -math.inf
         self._last_arrival, self._arrival_gap = -math.inf, math.inf
         self._refused: dict[Job, None] = {}
+        self.reconfigure(settings)
+
+    def reconfigure(self, settings: Settings) -> None:
+        """Apply the settings to every job, queued or running. Each keeps its urgency."""
+        fixed = {name: getattr(self.settings, name) for name in NEED_RESTART}
+        self.settings = settings = replace(settings, **fixed)
+        self._order = make_order(settings)
+        self._quotas = Quotas(
+            lambda: make_order(settings), lambda name: settings.tenant(name).max_running
+        )
+        self.backlog.configure(settings, self._order)
+        self.ledger.label = settings.label
+        self._forecast.fixed_ratio = settings.new_token_ratio
+        jobs = [*self.waiting, *self.prefilling, *self.decoding]
+        self._present = Counter(settings.label(job.tenant) for job in jobs)
+        self._seats_full_until = -math.inf
+        for job in jobs:
+            job.follow(settings.target_of(job.tenant))
+            self._lateness.discard(job)
+            self._turns.discard(job)
+            if job not in self.backlog:
+                self._quotas.count(job)
+            if job not in self.decoding and job not in self._loading:
+                self._line_up(job)
 
     def plan(self, now: float, prefill: bool = True) -> Plan:
-        if not self.waiting and not self.prefilling:
-            self._plan = self._idle()
-        elif not prefill or now < self._seats_full_until:
-            self._plan = Plan({})
+        if not (self.waiting or self.prefilling):
+            self.demand, self._passed = Demand(), {}
+            self._budget.caught_up_to(0.0)
+            self._pace.reset()
+        start = self.timeline.next_start(now)
+        if prefill and (self.waiting or self.prefilling) and now >= self._seats_full_until:
+            self._plan = self._plan_prefill(now, start)
         else:
-            self._plan = self._plan_prefill(now)
-            if self.limit is Reason.SEATS and not self.prefilling and not self._plan.grants:
-                self._seats_full_until = now + _SEATS_FULL_SECONDS
+            self._plan = Plan({}, paused=self._to_pause(start))
+        if self._plan.paused and not self._plan.grants and self._background == self.decoding:
+            self._plan = replace(self._plan, paused=())  # nobody else could use this step
         return self._plan
 
-    def _idle(self) -> Plan:
-        self.demand, self._passed = Demand(), {}
-        self._budget.caught_up_to(0.0)
-        self._pace.reset()
-        return Plan({})
-
-    def _plan_prefill(self, now: float) -> Plan:
+    def _plan_prefill(self, now: float, start: float) -> Plan:
         self._refresh_cached()
-        start = self.timeline.next_start(now)
         for job in self._quotas.release(self._step_forecast(start)):
             self._line_up(job)
         blocked = {job for job, why in self._passed.items() if why in _OWN_OBSTACLES}
         self.demand = self._lateness.demand(start, self._budget.withheld, blocked)
         self._budget.caught_up_to(self.demand.prefill_time)
-        step = self._open_step(start)
+        paused = self._to_pause(start)
+        step = self._open_step([job for job in self.decoding if job not in paused], start)
         admission = Admission(
             self.settings, self._engine, self._view, self._forecast, self._order,
-            self.prefilling, self.decoding,
+            list(self.prefilling), self.decoding,
         )  # fmt: skip
-        fill = Fill(
-            step, admission, self._engine, self._view, self._turns, self._order,
-            self.settings.max_prefills, now, self._loading,
-        )  # fmt: skip
+        fill = Fill(step, admission, self._turns, now, self._loading)
         self.limit = fill.run(self._order.candidates(self._step_forecast(start)), self._refused)
         self._passed = fill.passed
-        displaced = admission.displaced or self._break_encoder_deadlock(fill.without_encoder)
-        return Plan(step.grants, step.decodes, fill.loads, displaced)
-
-    def _break_encoder_deadlock(self, blocked: list[Job]) -> list[Job]:
-        """A chunk may need two images at once, so half-done prompts can wait on each other."""
-        holders = self._view.stuck_encoder_holders(blocked) if blocked else None
-        if holders is None:
-            return []
-        if len(holders) > 1:
-            return [min(holders, key=cheapest_to_lose)]
-        for job in holders or blocked:  # nothing but its own images is in its way
+        if self.limit is Reason.SEATS and not (self.prefilling or step.grants):
+            self._seats_full_until = now + _SEATS_FULL_SECONDS
+        for job in fill.never_fit:
             self._refuse(job, Refusal.NEVER_FITS)
-        return []
+        return Plan(step.grants, step.decodes, fill.loads, admission.displaced, paused)
 
-    def _open_step(self, start: float) -> Chunks | WholePrompts:
-        settings = self.settings
-        decodes = Work(
-            decodes=len(self.decoding) * self._engine.decode_tokens,
-            context=sum([job.computed for job in self.decoding]),
-        )
-        if not settings.chunking:
-            # A runner that speculates feeds wrong tokens to a decode that skipped a step.
+    def _to_pause(self, start: float) -> Collection[Job]:
+        """Background decodes sit out a step that others want for prefill, or need to be short."""
+        # A runner that speculates feeds wrong tokens to a decode that skipped a step.
+        if not self._background or self._engine.decode_tokens > 1:
+            return ()
+        if not self.demand.tokens:
+            others = [job for job in self.decoding if not job.background]
+            bank = self._budget.bank(self._next_step(others), self._situation(others, start))
+            if self._next_step(self.decoding).plain <= bank:
+                return ()
+        return dict(self._background)
+
+    def _open_step(self, decoding: Collection[Job], start: float) -> Chunks | WholePrompts:
+        step = self._next_step(decoding)
+        if not self.settings.chunking:
             first = self._engine.decode_tokens > 1 or not self._plan.decodes
-            return WholePrompts(decodes, settings.step_tokens, decodes_first=first)
-        situation = Situation(
-            self.decoding, decodes, start, self.timeline.in_flight_time, self.demand,
-            self._usage.prefill_share, self._forecast.lengths.least, self._arrival_gap,
+            return WholePrompts(step.decodes, step.max_tokens, decodes_first=first)
+        allowance = self._budget.allow(step, self._situation(decoding, start))
+        pace = self._pace.tokens(step, self.limit in (Reason.KV_NOW, Reason.KV_FUTURE))
+        return Chunks(step, start, allowance, pace)
+
+    def _next_step(self, decoding: Collection[Job]) -> NextStep:
+        engine = self._engine
+        context = sum([job.computed for job in decoding])
+        decodes = Work(len(decoding) * engine.decode_tokens, context=context)
+        least = max(engine.min_chunk, SIZES[0])
+        return NextStep(self.cost, decodes, self.settings.step_tokens, least)
+
+    def _situation(self, decoding: Collection[Job], start: float) -> Situation:
+        settings = self.settings
+        return Situation(
+            decoding, start, self.timeline.in_flight_time, self.demand, self._usage.prefill_share,
+            self._arrival_gap,
             ttft=min([settings.target_of(label).ttft for label in self._present]),
             max_gap=min([settings.max_gap, *(settings.tenant(n).max_gap for n in self._present)]),
         )  # fmt: skip
-        allowance = self._budget.allow(situation)
-        waited = self.limit in (Reason.KV_NOW, Reason.KV_FUTURE)
-        pace = self._pace.tokens(waited, self._budget.cheap_chunk(decodes) if waited else 0)
-        return Chunks(decodes, settings.step_tokens, self.cost, start, allowance, pace)
 
     def _step_forecast(self, start: float) -> StepForecast:
         usage = self._usage
@@ -184,9 +208,9 @@ class Policy:
     # What the engine reports. It has brought each job's counts up to date.
 
     def arrived(self, job: Job) -> None:
-        job.fallback = self.settings.target_of(job.tenant)
-        job.deadline = job.arrival + job.target.ttft
-        self._last_arrival, self._arrival_gap = job.arrival, job.arrival - self._last_arrival
+        job.follow(self.settings.target_of(job.tenant))
+        if not job.background:
+            self._last_arrival, self._arrival_gap = job.arrival, job.arrival - self._last_arrival
         shed = self.backlog.shed_for(job)
         for each in shed:
             self._refuse(each.job, each.refusal)
@@ -231,38 +255,25 @@ class Policy:
             and job not in self._loading
             and (job in self.waiting or job in self.prefilling)
         }
-        work, prefill_time, starts = Work(), 0.0, 0
-        decoders: defaultdict[str, list[Job]] = defaultdict(list)
-        seconds: defaultdict[str, float] = defaultdict(float)
-        for job, tokens in scheduled.items():
-            if job in self.decoding:
-                decoders[job.tenant].append(job)
-            else:
-                work = work.with_chunk(job.computed - tokens, tokens)
-                starts += not job.admitted
-                prefill_time += (spent := self._advance_prefill(job, tokens))
-                seconds[job.tenant] += spent
-        for tenant, jobs in decoders.items():
-            tokens = sum(map(scheduled.__getitem__, jobs))
-            context = sum([job.computed for job in jobs])
-            work = work._replace(decodes=work.decodes + tokens, context=work.context + context)
-            seconds[tenant] += self.cost.decode_time(tokens, context)
-        for tenant, spent in seconds.items():
-            self.ledger.of(tenant).device_seconds += spent
-        self._order.charge(seconds)
-        step_time = self.timeline.started(work, now)
+        parts = StepParts(self.cost, scheduled, self.decoding)
+        starts = sum(not job.admitted for job in parts.prompts)
+        for job, seconds in parts.prompts.items():
+            self._order.served(job, seconds)
+            self._advance_prefill(job, scheduled[job])
+        for tenant, seconds in parts.tenants.items():
+            self.ledger.of(tenant).device_seconds += seconds
+        self._order.charge(parts.tenants)
+        step_time = self.timeline.started(parts.work, now)
         if self.demand.tokens:
             held_back = self.limit in (Reason.STEP_TIME, Reason.HELD)
-            unused = max(0.0, step_time * self.cost.efficiency - sum(seconds.values()))
-            withheld = unused * held_back
+            unused = max(0.0, step_time * self.cost.efficiency - sum(parts.tenants.values()))
+            prefill_time, withheld = sum(parts.prompts.values()), unused * held_back
             self._budget.spent(step_time, prefill_time, withheld, held_back)
             self._usage.record(step_time, prefill_time, withheld, starts)
-            if len(self._order) > len(self._passed):
+            if len(self._order) > len(self._passed) and self.limit is not Reason.BACKGROUND:
                 self._usage.record_full(step_time, prefill_time)
 
-    def _advance_prefill(self, job: Job, tokens: int) -> float:
-        seconds = self.cost.prefill_time(job.computed - tokens, tokens)
-        self._order.served(job, seconds)
+    def _advance_prefill(self, job: Job, tokens: int) -> None:
         self._turns.discard(job)
         if job in self.backlog:
             self.backlog.discard(job)
@@ -271,20 +282,22 @@ class Policy:
         if job.remaining <= 0:
             self._leave(job)
             self._enter(job, self.decoding)
+            if job.background:
+                self._background[job] = None
             self.ledger.of(job.tenant).deferred += job.late
             job.late = False
             self._budget.prompt_finished()
         elif job in self.waiting:
             del self.waiting[job]
             self.prefilling[job] = None
-        return seconds
 
     def step_finished(self, now: float) -> None:
         self.timeline.finished(now, more_work=bool(self.decoding or self.prefilling))
 
     def completed(self, job: Job, output_tokens: int, now: float) -> None:
         self._forecast.lengths.finished(output_tokens)
-        self._budget.completed(now - job.arrival)
+        if not job.background:
+            self._budget.completed(now - job.arrival)
         self.ledger.completed(job, output_tokens, now)
         self.withdrawn(job)
 
@@ -306,6 +319,7 @@ class Policy:
         self._seats_full_until = -math.inf
         self._loading.discard(job)
         self._refused.pop(job, None)
+        self._background.pop(job, None)
         self._order.discard(job)
         self._lateness.discard(job)
         self._turns.discard(job)
@@ -314,7 +328,7 @@ class Policy:
 
     def _refuse(self, job: Job, refusal: Refusal) -> None:
         self.withdrawn(job)
-        self.ledger.of(job.tenant).missed += 1
+        self.ledger.judged(job, met=False)
         self._shed.append(Shed(job, refusal))
 
     def take_shed(self, now: float) -> list[Shed]:
@@ -333,6 +347,8 @@ class Policy:
             return Reason.TENANT_QUOTA
         if job in self._passed:
             return self._passed[job]
+        if job.background and (self.demand.tokens or self.limit is Reason.HELD):
+            return Reason.BACKGROUND
         return Reason.LATE if job.late and self.limit in _STEP_LIMITS else self.limit
 
     def waiting_reasons(self) -> Counter[Reason]:

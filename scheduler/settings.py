@@ -77,6 +77,9 @@ class Settings:
         return (priority if self.higher_first else -priority) or self.tenant(name).urgency
 
 
+NEED_RESTART = ("step_tokens", "chunking", "higher_first")
+
+
 @dataclass(frozen=True)
 class Engine:
     seats: int

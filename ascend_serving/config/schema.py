@@ -225,7 +225,8 @@ def read_our_keys(config: Mapping[str, Any]) -> OurKeys:
 def read_request_keys(extra_args: Mapping[str, Any]) -> RequestKeys:
     if len(extra_args) > MAX_REQUEST_KEYS:
         raise ValueError(f"vllm_xargs has over {MAX_REQUEST_KEYS} keys. Remove some.")
-    keys, problems = _validate(RequestKeys, extra_args, NEAR_MISS)
+    ours = {key: value for key, value in extra_args.items() if key != "session_id"}  # it is vLLM's
+    keys, problems = _validate(RequestKeys, ours, NEAR_MISS)
     if keys is None:
         raise ValueError("Invalid vllm_xargs: " + " ".join(problems))
     return keys

@@ -4,12 +4,10 @@ from bisect import bisect_right, insort
 from collections import deque
 from collections.abc import Collection, Iterable
 
-from ..job import Job
+from ..job import TYPICAL_OUTPUT, Job
 from ..settings import Engine
 
-_HISTORY = 512
-_FIRST_GUESS = 256
-_SHORTEST_SHARE = 0.005
+HISTORY = 512  # the finished requests by which later ones are judged
 # Memory that is kept free is idle, and a preemption only costs a prompt again. So room is kept for
 # one step of growth for each this many tokens by which a prompt is longer than its answer.
 _TOKENS_PER_STEP_AHEAD = 4
@@ -20,39 +18,32 @@ class OutputLengths:
 
     def __init__(self) -> None:
         # The first to finish are the shortest, so guesses stand in for those still running.
-        self._sorted = list(range(_FIRST_GUESS, 3 * _FIRST_GUESS, 16))
+        self._sorted = list(range(TYPICAL_OUTPUT, 3 * TYPICAL_OUTPUT, 16))
         self._recent = deque(self._sorted)
-        self._seen = False
 
     def finished(self, length: int) -> None:
-        self._seen = True
         self._recent.append(length)
         insort(self._sorted, length)
-        if len(self._recent) > _HISTORY:
+        if len(self._recent) > HISTORY:
             self._sorted.remove(self._recent.popleft())
-
-    @property
-    def least(self) -> int:
-        """A length that nearly every answer reaches."""
-        return self._sorted[int(len(self._sorted) * _SHORTEST_SHARE)] if self._seen else 0
 
     def remaining(self, generated: int) -> int:
         first_longer = bisect_right(self._sorted, generated)
         if longer := len(self._sorted) - first_longer:
             return self._sorted[first_longer + longer // 2] - generated
-        return max(_FIRST_GUESS, generated // 2)
+        return max(TYPICAL_OUTPUT, generated // 2)
 
 
 class MemoryForecast:
-    def __init__(self, engine: Engine, new_token_ratio: float | None) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._ratio = new_token_ratio
+        self.fixed_ratio: float | None = None  # None learns output lengths instead
         self.lengths = OutputLengths()
 
     def growth(self, new: Job, running: Iterable[Job]) -> float:
         """The blocks to keep free for these requests' outputs, if the new one is to start."""
         sizes = [(self._output_left(job), job.prefill) for job in (new, *running)]
-        if self._ratio is None:
+        if self.fixed_ratio is None:
             at_stake = new.prefill - new.generated - self._output_left(new)
             return self._peak_growth(sizes, at_stake // _TOKENS_PER_STEP_AHEAD)
         blocks_for = self._engine.blocks_for
@@ -60,8 +51,8 @@ class MemoryForecast:
 
     def ratio(self, decoding: Collection[Job]) -> float:
         """The part of the output that requests may still write which they are expected to."""
-        if self._ratio is not None:
-            return self._ratio
+        if self.fixed_ratio is not None:
+            return self.fixed_ratio
         allowed = sum(map(self._output_allowed, decoding))
         return sum(map(self._output_left, decoding)) / max(1, allowed)
 
@@ -71,9 +62,9 @@ class MemoryForecast:
 
     def _output_left(self, job: Job) -> int:
         limit = self._output_allowed(job)
-        if self._ratio is None:
+        if self.fixed_ratio is None:
             return max(0, min(limit, self.lengths.remaining(job.generated)))
-        return max(0, round(limit * self._ratio))
+        return max(0, round(limit * self.fixed_ratio))
 
     def _peak_growth(self, sizes: list[tuple[int, int]], steps: int) -> float:
         """The most blocks held above today's, as requests grow in step and end one by one."""

@@ -3,13 +3,12 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 from enum import Enum
+from itertools import takewhile
 
 from ..job import Job
-from ..order.base import Order, Queued
+from ..order.base import NAMES_KEPT, Order, Queued
+from ..order.ranked import RankedQueue
 from ..settings import Settings
-
-# The jobs of one call arrive together, so only the latest calls need to be remembered.
-_CALLS_KEPT = 4096
 
 
 class Refusal(str, Enum):
@@ -29,14 +28,18 @@ class Shed:
 class Backlog:
     """The requests that have never been admitted, oldest first."""
 
-    def __init__(self, settings: Settings, order: Order) -> None:
+    def __init__(self) -> None:
         self.tokens = 0
-        self._settings = settings
-        self._limits = settings.queue
-        self._order = order
         self._sizes: dict[Job, int] = {}
         self._queue = Queued()
+        self._by_expiry: RankedQueue[Job] = RankedQueue()
         self._verdicts: OrderedDict[str, Refusal | None] = OrderedDict()
+
+    def configure(self, settings: Settings, order: Order) -> None:
+        """Those who are queued already stay, even over a lower limit on the queue's length."""
+        self._settings, self._limits, self._order = settings, settings.queue, order
+        for job in self._sizes:
+            self._by_expiry.put(job, self._expiry(job))
 
     def shed_for(self, job: Job) -> list[Shed]:
         """Who must go for the queue to keep its limits: nobody, lesser jobs, or the new one.
@@ -49,7 +52,7 @@ class Backlog:
         shed = self._make_room(job)
         if job.call is not None and job.call_size > 1:
             self._verdicts[job.call] = shed[0].refusal if shed and shed[0].job is job else None
-            if len(self._verdicts) > _CALLS_KEPT:
+            if len(self._verdicts) > NAMES_KEPT:
                 self._verdicts.popitem(last=False)
         return shed
 
@@ -80,19 +83,19 @@ class Backlog:
         self._sizes[job] = job.prefill
         self.tokens += job.prefill
         self._queue.add(job)
+        self._by_expiry.put(job, self._expiry(job))
 
     def discard(self, job: Job) -> None:
         if job in self._sizes:
             self.tokens -= self._sizes.pop(job)
             self._queue.discard(job)
+            self._by_expiry.discard(job)
 
     def expired(self, now: float) -> list[Job]:
-        jobs = []
-        for job in self._sizes:
-            if now - job.arrival <= self._limits.wait:
-                break
-            jobs.append(job)
-        return jobs
+        return list(takewhile(lambda job: self._expiry(job) < now, self._by_expiry))
+
+    def _expiry(self, job: Job) -> float:
+        return job.arrival + (self._settings.tenant(job.tenant).max_wait or self._limits.wait)
 
     def __contains__(self, job: Job) -> bool:
         return job in self._sizes

@@ -17,3 +17,4 @@ class Reason(str, Enum):
     HELD = "held"
     ENCODER_CACHE = "encoder_cache"
     INPUT = "input"
+    BACKGROUND = "background"

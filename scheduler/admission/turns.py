@@ -12,7 +12,8 @@ class Turns:
         self._next: dict[Reason, tuple[Job, float]] = {}
 
     def blocked(self, job: Job, reason: Reason, now: float) -> None:
-        self._next.setdefault(reason, (job, now))
+        if not job.background:
+            self._next.setdefault(reason, (job, now))
 
     def ahead_of(self, job: Job, reason: Reason, now: float) -> Job | None:
         """The job whose turn it is, if it has waited long enough to hold this one back."""

@@ -23,7 +23,6 @@ _LEARNING_RATE = 0.1
 _MAX_SURPRISE = 0.3
 # A plan keeps this many mean errors in hand.
 _MARGIN = 3.0
-_FIRST_STEP_TOKENS = 256
 # The tokens of a step in an engine with no target, against which ours are judged.
 FULL_STEP = 2048
 
@@ -71,7 +70,7 @@ class CostModel:
     def __init__(self, graph_sizes: tuple[int, ...] = ()) -> None:
         self.error = 0.1  # mean relative error
         # The largest prefill that a prediction can be trusted for: twice the largest seen.
-        self.trusted_tokens = _FIRST_STEP_TOKENS
+        self.trusted_tokens = 2 * TILE
         self._graph_sizes = sorted(graph_sizes)
         self._features = len(self._describe(Work())[1])
         self._shapes: dict[Kind, Regression] = {}

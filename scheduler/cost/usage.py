@@ -1,9 +1,38 @@
-"""Where the device's time goes while prompts wait for it."""
+"""Where the device's time goes: to whom in one step, and to what while prompts wait."""
+
+from collections import defaultdict
+from collections.abc import Container, Mapping
+
+from ..job import Job
+from .model import CostModel, Work
 
 # Older steps count for less, by a factor of e in this many seconds of the device's time. Deadlines
 # need the pace of the moment; a request's decodes come long after its start.
 _RECENT_SECONDS, _LONG_SECONDS = 1.0, 30.0
 _MIN_PREFILL_SHARE = 0.01
+
+
+class StepParts:
+    """A step's work, and the predicted seconds of each prompt and tenant in it."""
+
+    def __init__(self, cost: CostModel, scheduled: Mapping[Job, int], decoding: Container[Job]):
+        self.prompts: dict[Job, float] = {}
+        self.tenants: defaultdict[str, float] = defaultdict(float)
+        decoders: defaultdict[str, list[Job]] = defaultdict(list)
+        work = Work()
+        for job, tokens in scheduled.items():
+            if job in decoding:
+                decoders[job.tenant].append(job)
+            else:
+                work = work.with_chunk(job.computed - tokens, tokens)
+                self.prompts[job] = cost.prefill_time(job.computed - tokens, tokens)
+                self.tenants[job.tenant] += self.prompts[job]
+        for tenant, jobs in decoders.items():
+            tokens = sum(map(scheduled.__getitem__, jobs))
+            context = sum([job.computed for job in jobs])
+            work = work._replace(decodes=work.decodes + tokens, context=work.context + context)
+            self.tenants[tenant] += cost.decode_time(tokens, context)
+        self.work = work
 
 
 class Usage:

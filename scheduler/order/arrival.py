@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 
-from ..job import Job
+from ..job import TYPICAL_OUTPUT, Job
 from .base import Order, StepForecast
 from .ranked import RankedQueue
 
 # Size is traded against waiting at this rate, so a job can be overtaken only for a bounded time.
 SECONDS_PER_TOKEN = 0.004
-_TYPICAL_OUTPUT = 256
 
 
 class ByArrival(Order):
@@ -35,7 +34,7 @@ class ByArrival(Order):
 
 class ShortestFirst(ByArrival):
     def rank(self, job: Job) -> float:
-        output = _TYPICAL_OUTPUT if job.max_tokens is None else job.max_tokens
+        output = TYPICAL_OUTPUT if job.max_tokens is None else job.max_tokens
         return job.arrival + _as_seconds(job.remaining + output, job)
 
 

@@ -1,11 +1,14 @@
 """What every order answers. An order holds every job with prefill left, admitted or not."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from ..job import Job
 from .ranked import RankedQueue
+
+# Clients choose the names of tenants and calls, so only this many past ones are remembered.
+NAMES_KEPT = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +21,6 @@ class StepForecast:
     step_time: float
     late_share: float = 0.0  # of what is served, the part that is due to late jobs
     job_overhead: float = 0.0  # the device time that a job takes besides its prefill
-    urgent: bool = False  # a less urgent class waits behind this one
 
 
 class Queued:
@@ -59,14 +61,6 @@ class Order(ABC):
 
     def charge(self, seconds: Mapping[str, float]) -> None:  # noqa: B027
         """Each tenant's part of a step, prefill and decode together."""
-
-    def outranks_some(self, job: Job) -> bool:
-        """Whether a less urgent job is waiting."""
-        return False
-
-    def displaceable_by(self, job: Job, running: Iterable[Job]) -> list[Job]:
-        """Those that must give up their seats and memory, should the job need them."""
-        return []
 
     def shed_before(self, job: Job, queued: Queued) -> Iterator[Job]:
         """Those that a full queue sheds to take the job, the first to go first."""

@@ -8,12 +8,8 @@ from itertools import chain, islice
 from ..job import Job
 from .arrival import SECONDS_PER_TOKEN, ByArrival
 from .base import StepForecast
-from .ranked import RankedQueue
+from .ranked import WINDOW, RankedQueue
 
-# Only this many of the earliest deadlines are weighed, which bounds the work of a step.
-_WINDOW = 128
-# A job may be overtaken as long as it keeps this part of its TTFT target in reserve.
-_RESERVE = 0.4
 # However loose its target, a job waits no longer than this before it counts as late.
 _MAX_PATIENCE = 300.0
 
@@ -60,9 +56,7 @@ class MostDeadlines(ByArrival):
         resumed, durations = self._weigh(forecast)
         # A prompt's last chunk waits for the end of its step.
         start = forecast.start + forecast.step_time / 2
-        kept, deferred = self._keep_most(durations, start)
-        # An urgent class is served at once as a rule, so overtaking would only lengthen its tail.
-        on_time = kept if forecast.urgent else self._short_first(kept, durations, start)
+        on_time, deferred = self._keep_most(durations, start)
         beyond = islice(self._queue, len(durations) + len(resumed), None)
         if self._late_share >= 1:
             return chain(resumed, self._late, on_time, deferred, beyond)
@@ -73,7 +67,7 @@ class MostDeadlines(ByArrival):
         """The preempted jobs, and how long each other would take. Hopeless ones become late."""
         resumed, durations = [], {}
         share = forecast.prefill_share * (1 - self._late_share if self._late else 1)
-        for job in list(islice(self._queue, _WINDOW)):
+        for job in list(islice(self._queue, WINDOW)):
             alone = forecast.prefill_time(job.position, job.remaining)
             if job.generated:
                 resumed.append(job)
@@ -108,21 +102,3 @@ class MostDeadlines(ByArrival):
             return self._keep_most(durations, start)
         kept = [job for _, _, job in sorted(longest, key=lambda entry: entry[1])]
         return kept, sorted(deferred, key=durations.__getitem__)
-
-    def _short_first(self, jobs: list[Job], durations: dict[Job, float], start: float) -> list[Job]:
-        """Smith's rule: from the back, place the longest job that can afford to end there."""
-        end = start + sum(durations[job] for job in jobs)
-        affordable: list[tuple[float, int, Job]] = []
-        backwards = []
-        while jobs or affordable:
-            while jobs and (not affordable or self._comfortable_by(jobs[-1]) >= end):
-                job = jobs.pop()
-                heapq.heappush(affordable, (-durations[job], -len(jobs), job))
-            *_, job = heapq.heappop(affordable)
-            backwards.append(job)
-            end -= durations[job]
-        return backwards[::-1]
-
-    def _comfortable_by(self, job: Job) -> float:
-        due = self.rank(job)
-        return due - _RESERVE * (due - job.arrival)

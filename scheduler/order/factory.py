@@ -1,22 +1,22 @@
-"""Put the order together: the policy picks the class, and `order` works within it."""
+"""Put the order together: classes by urgency, then fair shares if asked for, then `order`."""
+
+from functools import partial
 
 from ..settings import OrderName, PolicyName, Settings
 from .arrival import ByArrival, LongestCachedFirst, ShortestFirst
-from .base import Order
 from .deadline import MostDeadlines
 from .priority import ByPriority
 from .shares import FairShares
 
 
-def make_order(settings: Settings) -> Order:
-    within_class = {
+def make_order(settings: Settings) -> ByPriority:
+    """Under every policy but `priority`, background work is the only other class."""
+    within = {
         OrderName.ARRIVAL: ByArrival,
         OrderName.DEADLINE: MostDeadlines,
         OrderName.SHORTEST: ShortestFirst,
         OrderName.PREFIX: LongestCachedFirst,
     }[settings.order]
-    if settings.policy is PolicyName.PRIORITY:
-        return ByPriority(within_class, settings.preemption_threshold)
-    if settings.policy is PolicyName.WFQ:
-        return FairShares(within_class, lambda name: settings.tenant(name).weight)
-    return within_class()
+    shares = partial(FairShares, within, lambda name: settings.tenant(name).weight)
+    fair = settings.policy is PolicyName.WFQ
+    return ByPriority(shares if fair else within, settings.preemption_threshold)

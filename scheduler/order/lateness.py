@@ -9,15 +9,12 @@ from ..cost.usage import Usage
 from ..job import Job
 from .ranked import RankedQueue
 
-# A long queue is judged by this many of its jobs, which bounds the work of a step.
-_SAMPLE = 128
-# Plans aim at this part of the bound. The rest is for what the estimates miss.
-_AIM = 0.92
+# Plans aim at this part of a time limit. The rest is for what the estimates miss.
+AIM = 0.92
 # In overload, a wait may be this many times what it would be in arrival order.
 _OVERLOAD_STRETCH = 2.0
 # The share that keeps the bound is raised to a power, since a burst may end before it is needed.
-# In overload the bound recedes as the backlog grows, so even less is given ahead of time.
-_SHARE_POWER, _OVERLOAD_SHARE_POWER = 1.5, 16
+_SHARE_POWER = 1.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +39,8 @@ class Lateness:
         self._jobs: RankedQueue[Job] = RankedQueue()
 
     def put(self, job: Job) -> None:
-        self._jobs.put(job, (job.arrival + job.max_wait, job.arrival))
+        if not job.background:
+            self._jobs.put(job, (job.arrival + job.max_wait, job.arrival))
 
     def discard(self, job: Job) -> None:
         self._jobs.discard(job)
@@ -52,7 +50,7 @@ class Lateness:
 
         More time would not help the `blocked`, nor those who wait behind a more urgent class.
         """
-        sample = self._jobs.sample(_SAMPLE)
+        sample = self._jobs.sample()
         if not (jobs := [job for job in sample if job not in blocked]):
             return Demand()
         weight, overhead = len(self._jobs) / len(sample), self._usage.job_overhead
@@ -72,7 +70,7 @@ class Lateness:
                 continue
             work += weight * (alone + overhead)
             if not job.generated:
-                left = job.arrival + _AIM * max(job.max_wait, stretched) - now
+                left = job.arrival + AIM * max(job.max_wait, stretched) - now
                 share = max(share, work / self._cost.safe(left) if left > 0 else math.inf)
         overloaded = stretched > jobs[0].max_wait
         first_token = self._cost.prefill_time(0, 1)
@@ -81,6 +79,7 @@ class Lateness:
             attention_per_token=max(0.0, prefill_time / tokens - first_token) if tokens else 0.0,
             prefill_time=prefill_time,
             oldest_wait=start - min([job.arrival for job in jobs]),
-            share=min(1.0, share) ** (_OVERLOAD_SHARE_POWER if overloaded else _SHARE_POWER),
+            # In overload the bound recedes as the backlog grows, so nothing is given ahead of time.
+            share=float(share >= 1) if overloaded else min(1.0, share) ** _SHARE_POWER,
             overloaded=overloaded,
         )

@@ -1,9 +1,8 @@
 """The most urgent class first, with a way up for whoever starves."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from ..job import Job
+from ..job import BACKGROUND, Job
 from .base import Order, Queued, StepForecast
 from .ranked import RankedQueue
 
@@ -16,7 +15,7 @@ class ByPriority(Order):
     """The oldest job joins the top class once it has earned its prefill.
 
     Raising urgency with time alone would, in a long overload, put the whole backlog ahead of every
-    urgent request.
+    urgent request. Background work never rises.
     """
 
     def __init__(self, new_order: Callable[[], Order], threshold: float) -> None:
@@ -34,7 +33,7 @@ class ByPriority(Order):
             self._urgencies.put(job.urgency, -job.urgency)
         self._classes[job.urgency].put(job)
         if job not in self._by_age:
-            self._by_age.put(job, job.arrival)
+            self._by_age.put(job, (job.background, job.arrival))
 
     def discard(self, job: Job) -> None:
         if job in self._by_age:
@@ -46,12 +45,11 @@ class ByPriority(Order):
 
     def candidates(self, forecast: StepForecast) -> Iterator[Job]:
         self._promote(forecast)
-        for place, urgency in enumerate(self._urgencies, 1):
-            urgent = place < len(self._classes)
-            yield from self._classes[urgency].candidates(replace(forecast, urgent=urgent))
+        for urgency in self._urgencies:
+            yield from self._classes[urgency].candidates(forecast)
 
     def _promote(self, forecast: StepForecast) -> None:
-        if len(self._classes) < 2:
+        if len(self._classes) - (BACKGROUND in self._classes) < 2:
             self._aged = None
             return
         top = self._urgencies.first
@@ -71,10 +69,16 @@ class ByPriority(Order):
         else:
             self._earned = 0.0
 
+    def charge(self, seconds: Mapping[str, float]) -> None:
+        for order in self._classes.values():
+            order.charge(seconds)
+
     def outranks_some(self, job: Job) -> bool:
+        """Whether a less urgent job is waiting."""
         return any(urgency < job.urgency for urgency in self._classes)
 
     def displaceable_by(self, job: Job, running: Iterable[Job]) -> list[Job]:
+        """Those that must give up their seats and memory, should the job need them."""
         return [
             other
             for other in running
@@ -85,8 +89,12 @@ class ByPriority(Order):
         for other in queued.least_urgent:
             if not other.promoted:
                 if other.urgency >= job.urgency:
-                    return
+                    break
                 yield other
+        if order := self._classes.get(job.urgency):
+            yield from (
+                each for each in order.shed_before(job, queued) if each.urgency == job.urgency
+            )
 
     def __len__(self) -> int:
         return len(self._by_age)

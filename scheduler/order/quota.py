@@ -34,11 +34,15 @@ class Quotas:
                 job = next(self._held[tenant].candidates(forecast))
                 self._held[tenant].served(job, forecast.prefill_time(job.position, job.remaining))
                 self._drop(job)
-                self._passed.add(job)
-                self._taken[tenant] += 1
+                self.count(job)
                 released.append(job)
         self._may_have_room.clear()
         return released
+
+    def count(self, job: Job) -> None:
+        """The job takes a place in its tenant's quota, whether or not there is room."""
+        self._passed.add(job)
+        self._taken[job.tenant] += 1
 
     def ended(self, job: Job) -> None:
         if job not in self._passed:

@@ -6,6 +6,8 @@ from itertools import count
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T", bound=Hashable)
+# A step weighs at most this many jobs of a queue, which bounds its work.
+WINDOW = 128
 
 
 class RankedQueue(Generic[T]):
@@ -28,9 +30,9 @@ class RankedQueue(Generic[T]):
     def first(self) -> T:
         return self._entries[0][2]
 
-    def sample(self, count: int) -> list[T]:
-        """About `count` of the items, evenly spread, from the first."""
-        return [item for _, _, item in self._entries[:: 1 + len(self._entries) // count]]
+    def sample(self) -> list[T]:
+        """A window's worth of the items, evenly spread, from the first."""
+        return [item for _, _, item in self._entries[:: 1 + len(self._entries) // WINDOW]]
 
     def __contains__(self, item: T) -> bool:
         return item in self._keys

@@ -4,19 +4,17 @@ import heapq
 from collections.abc import Callable, Iterator, Mapping
 
 from ..job import Job
-from .base import Order, Queued, StepForecast
+from .arrival import SECONDS_PER_TOKEN
+from .base import NAMES_KEPT, Order, Queued, StepForecast
 from .ranked import RankedQueue
-
-_IDLE_TENANTS_KEPT = 4096
-# Stands in for the cost model, before it has seen a step.
-_SECONDS_PER_TOKEN = 1e-4
 
 
 class FairShares(Order):
     """Deficit round robin with no quantum: the tenant furthest behind its share goes next.
 
     `_used` is device time over weight. `_round` is that of the furthest behind, and a tenant that
-    was idle starts from it, so it banks no credit.
+    was idle starts from it, so it banks no credit. An order ends when it is empty, so time that
+    nobody else wanted is no debt.
     """
 
     def __init__(self, new_order: Callable[[], Order], weight: Callable[[str], float]) -> None:
@@ -61,7 +59,7 @@ class FairShares(Order):
             if job := next(jobs, None):
                 yield job
                 seconds = forecast.prefill_time(job.position, job.remaining)
-                used += (seconds or job.remaining * _SECONDS_PER_TOKEN) / self._weight(tenant)
+                used += (seconds or job.remaining * SECONDS_PER_TOKEN) / self._weight(tenant)
                 heapq.heappush(heads, (used, place, tenant, jobs))
 
     def served(self, job: Job, seconds: float) -> None:
@@ -69,10 +67,7 @@ class FairShares(Order):
             order.served(job, seconds)
 
     def charge(self, seconds: Mapping[str, float]) -> None:
-        if not self._orders:  # time that nobody else wanted is no debt
-            self._used.clear()
-            return
-        if len(self._used) > 2 * len(self._orders) + _IDLE_TENANTS_KEPT:
+        if len(self._used) > 2 * len(self._orders) + NAMES_KEPT:
             self._used = {tenant: self._used[tenant] for tenant in self._orders}
         for tenant, spent in seconds.items():
             self._add_use(tenant, spent / self._weight(tenant))

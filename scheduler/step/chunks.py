@@ -4,10 +4,11 @@ import math
 from bisect import bisect_left
 
 from ..admission.reason import Reason
-from ..cost.model import CostModel, Work
+from ..cost.model import Work
 from ..cost.sizes import SIZES
 from ..job import Job
 from .budget import HOLD, Allowance
+from .efficiency import NextStep
 
 # Two predictions within this factor are the same, as far as the cost model can tell.
 _SAME_COST = 1.06
@@ -44,15 +45,8 @@ class Chunks:
 
     decodes = True
 
-    def __init__(
-        self,
-        decodes: Work,
-        tokens: int,
-        cost: CostModel,
-        start: float,
-        allowance: Allowance,
-        pace: int,
-    ) -> None:
+    def __init__(self, step: NextStep, start: float, allowance: Allowance, pace: int) -> None:
+        decodes, tokens, cost = step.decodes, step.max_tokens, step.cost
         self.grants: dict[Job, int] = {}
         self.limit = Reason.HELD if allowance is HOLD else Reason.STEP_TOKENS
         self.full = allowance is HOLD

@@ -9,13 +9,11 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import chain
 
-from ..admission.engine import EngineView, Remote
+from ..admission.engine import Remote
 from ..admission.reason import Reason
-from ..admission.seats import Admission
+from ..admission.seats import Admission, cheapest_to_lose
 from ..admission.turns import Turns
 from ..job import Job
-from ..order.base import Order
-from ..settings import Engine
 from .chunks import Chunks, WholePrompts
 
 
@@ -23,46 +21,52 @@ from .chunks import Chunks, WholePrompts
 class Fill:
     step: Chunks | WholePrompts
     admission: Admission
-    engine: Engine
-    view: EngineView
     turns: Turns
-    order: Order
-    max_prefills: float
     now: float
     loading: Collection[Job]
 
     passed: dict[Job, Reason] = field(default_factory=dict)
     loads: list[Job] = field(default_factory=list)
-    without_encoder: list[Job] = field(default_factory=list)  # its cache has no room for them
+    never_fit: list[Job] = field(default_factory=list)
+    _without_encoder: list[Job] = field(default_factory=list)  # its cache has no room for them
 
     def run(self, candidates: Iterable[Job], refused: Collection[Job]) -> Reason:
         """Returns the limit that ended the step.
 
         Those whose last grant the engine left unused come last, for this one step.
         """
-        for job in chain((job for job in candidates if job not in refused), refused):
-            if limit := self._serve(job):
-                break
-        else:
-            return self.step.limit
+        in_order = chain((job for job in candidates if job not in refused), refused)
+        limit = next(filter(None, map(self._serve, in_order)), self.step.limit)
         if limit in (Reason.SEATS, Reason.KV_NOW, Reason.KV_FUTURE):
             # Those who are admitted go on, since only their end frees seats and memory.
-            for job in list(self.admission.prefilling):
+            for job in sorted(self.admission.prefilling, key=lambda job: job.background):
                 if self._serve(job):
                     break
+        if self._without_encoder and not self.admission.displaced:
+            self._break_encoder_deadlock()
         return limit
+
+    def _break_encoder_deadlock(self) -> None:
+        """A chunk may need two images at once, so half-done prompts can wait on each other."""
+        holders = self.admission.view.stuck_encoder_holders(self._without_encoder)
+        if holders and len(holders) > 1:
+            self.admission.displaced.append(min(holders, key=cheapest_to_lose))
+        elif holders is not None:  # nothing but its own images is in its way
+            self.never_fit = holders or self._without_encoder
 
     def _serve(self, job: Job) -> Reason | None:
         """Returns a limit if nobody behind this job may be served."""
         seen = job in self.step.grants or job in self.passed or job in self.loads
         if seen or job in self.loading or job in self.admission.displaced:
             return None
-        if len(self.step.grants) >= self.max_prefills:
+        if len(self.step.grants) >= self.admission.settings.max_prefills:
             return Reason.PREFILL_REQUESTS
+        if job.background and not all(other.background for other in self.step.grants):
+            return Reason.BACKGROUND  # it would delay their first tokens
         return self._grant(job) if job.admitted else self._admit(job)
 
     def _admit(self, job: Job) -> Reason | None:
-        admission, view = self.admission, self.view
+        admission, view = self.admission, self.admission.view
         if job.lora is not None and not admission.has_lora_slot(job):
             self.passed[job] = Reason.LORA_SLOTS
             self.turns.blocked(job, Reason.LORA_SLOTS, self.now)
@@ -75,7 +79,7 @@ class Fill:
         if leader := view.leader(job, admission.prefilling):
             self.passed[job] = Reason.SHARED_PREFIX
             return self._serve(leader) or (self.step.limit if self.step.full else None)
-        blocks = self.engine.blocks_for(job.prefill) - shared_blocks
+        blocks = admission.engine.blocks_for(job.prefill) - shared_blocks
         victims: dict[Job, int] | None = {}
         if obstacle := admission.obstacle(job, blocks):
             victims = admission.victims(job, blocks, self.step.grants)
@@ -99,28 +103,30 @@ class Fill:
         """Another job whose turn it is at something that this one would use."""
         for reason, uses in (
             (Reason.LORA_SLOTS, job.lora is not None),
-            (Reason.ENCODER_CACHE, self.view.needs_encoder(job)),
+            (Reason.ENCODER_CACHE, self.admission.view.needs_encoder(job)),
         ):
             if uses and (other := self.turns.ahead_of(job, reason, self.now)):
                 return reason, other
         return None
 
     def _grant(self, job: Job) -> Reason | None:
-        step = self.step
-        if (job.late or job.deadline == math.inf) and not self.order.outranks_some(job):
+        step, view, order = self.step, self.admission.view, self.admission.order
+        if (job.late or job.deadline == math.inf) and not order.outranks_some(job):
             step.slow_down(job)
         if not (offered := step.offer(job)):
             return step.limit
-        if tokens := self.view.accepts(job, offered):
+        if tokens := view.accepts(job, offered):
             step.add(job, tokens)
-            step.full |= offered < job.remaining and offered - tokens < self.engine.min_chunk
+            step.full |= (
+                offered < job.remaining and offered - tokens < self.admission.engine.min_chunk
+            )
             return None
-        if self.view.accepts(job, job.remaining):  # the step has no room for a whole block
+        if view.accepts(job, job.remaining):  # the step has no room for a whole block
             if step.grants:
                 return step.limit
             self.passed[job] = step.limit
         else:
             self.passed[job] = Reason.ENCODER_CACHE
-            self.without_encoder.append(job)
+            self._without_encoder.append(job)
             self.turns.blocked(job, Reason.ENCODER_CACHE, self.now)
         return None

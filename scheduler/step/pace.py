@@ -4,6 +4,8 @@ A decode step is bound by reading the weights, so some prefill rides on it for f
 must wait for memory anyway, small chunks on every step beat one large chunk and then idle padding.
 """
 
+from .efficiency import NextStep
+
 # The factors for a step that waited for memory, and for one that did not. They balance where one
 # step in six waits.
 _SLOW_DOWN, _SPEED_UP = 0.9, 1.02
@@ -14,8 +16,9 @@ class Pace:
         self._most = most
         self._tokens = float(most)
 
-    def tokens(self, waited_for_memory: bool, least: int) -> int:
+    def tokens(self, step: NextStep, waited_for_memory: bool) -> int:
         """The prefill for the next step."""
+        least = step.cheap_chunk if waited_for_memory else 0
         factor = _SLOW_DOWN if waited_for_memory else _SPEED_UP
         self._tokens = min(self._most, max(least, self._tokens * factor))
         return int(self._tokens)

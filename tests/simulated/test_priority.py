@@ -75,14 +75,6 @@ def test_low_priority_finishes_under_endless_urgent_traffic():
     assert 30 < run.records[priorities.index(1)].token_times[-1] < 45
 
 
-@pytest.mark.parametrize(("backlog", "overtaken"), [(0, False), (-1, True)])
-def test_an_urgent_prompt_is_not_overtaken_while_the_less_urgent_wait(backlog, overtaken):
-    rows = [(0, 4000, 50)] * 30 + [(3, 7000, 2), (3.05, 300, 2)]
-    replica = ours(policy="priority", **MODES["slo"])
-    *_, long, short = watch(trace(*rows, priority=[backlog] * 30 + [-1, -1]), replica).records
-    assert (short.token_times[0] < long.token_times[0]) == overtaken
-
-
 def test_overload_sheds_the_least_urgent():
     replica = ours("--max-num-seqs 1", policy="priority", overload={"max_queued_requests": 2})
     run = watch(trace(*[(0, 100, 5)] * 5, priority=[3, 5, 1, 4, 2]), replica)

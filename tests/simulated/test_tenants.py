@@ -86,7 +86,7 @@ def test_distinct_names_leave_nothing_behind():
     run.assert_nothing_held()
     assert set(describe(run.scheduler)["tenants"]) == {"*", "a", "b"}
     assert len(run.scheduler.planner.ledger.accounts) == 3
-    assert not run.scheduler.planner._order._used
+    assert not run.scheduler.planner._order._classes
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,9 @@ from ascend_serving.scheduler.cost.model import CostModel, Work
 from ascend_serving.scheduler.job import Job, Target
 from ascend_serving.scheduler.order.base import StepForecast
 from ascend_serving.scheduler.order.deadline import MostDeadlines
-from ascend_serving.scheduler.step.budget import Allowance, Budget
+from ascend_serving.scheduler.step.budget import Allowance
 from ascend_serving.scheduler.step.chunks import Chunks
+from ascend_serving.scheduler.step.efficiency import NextStep
 from ascend_serving.scheduler.step.slack import TPOT_AIM, next_token_due
 
 
@@ -49,7 +50,7 @@ def test_the_cost_is_learned():
 @pytest.mark.parametrize("tile", [128, 320, 512])
 def test_a_chunk_ends_where_the_cost_steps_up(tile):
     model = trained(lambda work: device(work, tile))
-    step = Chunks(Work(), 8192, model, start=0, allowance=Allowance(0.068), pace=8192)
+    step = Chunks(NextStep(model, Work(), 8192, 16), start=0, allowance=Allowance(0.068), pace=8192)
     assert step.offer(Job("", 0, 5000, None)) == {128: 768, 320: 640, 512: 512}[tile]
 
 
@@ -98,7 +99,7 @@ def decoding(first, generated, tpot=0.05):
 
 
 def due(*jobs, now=10, own_targets=True):
-    return next_token_due(jobs, now, 0.01, 24, least_output=0, own_targets=own_targets)
+    return next_token_due(jobs, now, 0.01, 0.24, own_targets, TPOT_AIM)
 
 
 def test_the_request_with_least_in_the_bank_sets_the_limit():
@@ -154,7 +155,7 @@ def test_the_prefill_that_rides_for_free_is_learned():
     for work, noise in steps(200):
         decodes = Work(work.decodes, context=work.context)
         model.observe(decodes, floored(decodes) * noise)
-    assert 200 < Budget(model, 8192, 1).cheap_chunk(Work(decodes=20, context=30_000)) < 330
+    assert 200 < NextStep(model, Work(decodes=20, context=30_000), 8192, 16).cheap_chunk < 330
 
 
 def test_output_lengths_are_learned():

@@ -112,7 +112,7 @@ class AscendScheduler(HookedScheduler):
             )
 
     def _schedule_within(self, plan: Plan, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        self.grants = {job.id: 0 for job in self.planner.prefilling}
+        self.grants = {job.id: 0 for job in chain(self.planner.prefilling, plan.paused)}
         # vLLM may decide against a load, and the prompt must then go on all the same.
         self.grants.update((job.id, self.block_size) for job in plan.loads)
         self.grants.update((job.id, tokens) for job, tokens in plan.grants.items())

@@ -9,7 +9,7 @@ from vllm.v1.engine import EngineCoreOutput, FinishReason
 
 from ascend_serving.config.schema import RequestKeys, read_request_keys
 from ascend_serving.scheduler.admission.overload import Refusal
-from ascend_serving.scheduler.job import EVERYONE_ELSE, Job
+from ascend_serving.scheduler.job import BACKGROUND, EVERYONE_ELSE, Job
 from ascend_serving.scheduler.settings import PolicyName, Settings
 
 # What the server decides travels in a request's `trace_headers`. No client can write there: vLLM
@@ -54,6 +54,10 @@ def make_job(
     urgency = settings.urgency_of(tenant, request.priority)
     if _KEYS_HEADER in headers:  # the server has applied the tenant's priority, and its limit
         urgency = request.priority if settings.higher_first else -request.priority
+    if keys.background or settings.tenant(tenant).background:
+        urgency = BACKGROUND
+    elif settings.policy is not PolicyName.PRIORITY:
+        urgency = 0
     call, _, call_size = headers.get(_CALL_HEADER, "/1").partition("/")
     return Job(
         id=request.request_id,
@@ -65,10 +69,10 @@ def make_job(
             ttft=keys.ttft_ms / 1000 if keys.ttft_ms else default.ttft,
             tpot=keys.tpot_ms / 1000 if keys.tpot_ms else default.tpot,
         ),
+        fallback=default,
         lora=request.lora_request.lora_int_id if request.lora_request else None,
         tenant=tenant,
-        urgency=urgency if settings.policy is PolicyName.PRIORITY else 0,
-        background=keys.background or settings.tenant(tenant).background,
+        urgency=urgency,
         call=call or None,
         call_size=int(call_size),
     )
