@@ -157,7 +157,7 @@ def test_a_swapped_request_is_loaded_and_not_computed_again(overlap):
     computed = []
     for run in (Watched(rows, plain), Swapping(rows, swapping)):
         assert [record.output_tokens for record in run.run().records] == [100, 20]
-        assert any(step.preempted for step in run.steps)
+        assert sum(len(step.preempted) for step in run.steps) == 1
         run.assert_nothing_held()
         computed.append(sum(step.tokens.get(0, 0) for step in run.steps))
     assert computed[1] < 3300 and computed[0] > 5500

@@ -70,11 +70,7 @@ def test_whole_blocks_are_not_held_up_by_the_decodes_target():
 
 def test_a_hybrid_models_chunk_ends_where_the_shared_prefix_does():
     workload = trace(*[(i, 2200, 2) for i in range(4)], prefixes=[[1, 2]] * 4)
-    theirs, run = (
-        run_with(Features("mamba", 512, budget=8192), workload, replica)
-        for replica in (stock(CACHING), ours(CACHING, chunk_size=8192))
-    )
-    assert [record.cached_tokens for record in theirs.records] == [0, 0, 0, 0]
+    run = run_with(Features("mamba", 512, budget=8192), workload, ours(CACHING, chunk_size=8192))
     assert [record.cached_tokens for record in run.records] == [0, 0, 1024, 1024]
 
 

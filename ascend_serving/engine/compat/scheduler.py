@@ -33,6 +33,7 @@ SPARE_LOOKAHEAD = Symbol(
     f"{_BASE}._reserve_prefill_lookahead(self, request, num_computed_tokens, num_new_tokens)",
     optional=True,
 )
+CAN_FREE = Symbol(f"{_BASE}._request_blocks_can_be_freed(self, request)", optional=True)
 SPLITS = Symbol(f"{_BASE}.need_mamba_block_aligned_split")
 WAITING = Symbol(f"{_BASE}.waiting")
 BLOCKED = Symbol(f"{_BASE}.kv_holding_waiting", f"{_BASE}.skipped_waiting")
@@ -71,6 +72,7 @@ def hooked_scheduler() -> Any:
             self.grants: dict[str, int] = {}
             self.default_grant: int | None = None
             self._displaced: set[str] = set()
+            self._last_displaced: list[Any] = []
             self._connector_answers: dict[tuple[str, int], tuple[int | None, bool]] = {}
             if self.connector is not None:
                 self._wrap_connector(self.connector)
@@ -167,8 +169,20 @@ def hooked_scheduler() -> Any:
             """Preempt a request ahead of `schedule()`, whose output will report it."""
             self.running.remove(request)
             self._displaced.add(request.request_id)
+            if CAN_FREE.exists:
+                self._last_displaced.append(request)
             drops = getattr(self, "requires_kv_delivery", False)
             self._preempt_request(request, now, **PREEMPT.only_taken(drop_stale_output=drops))
+
+        def awaits_displaced_blocks(self) -> bool:
+            """On a KV consumer, a request's blocks are freed only when its last step has ended."""
+            if self._last_displaced:
+                self._last_displaced = [
+                    request
+                    for request in self._last_displaced
+                    if not self._request_blocks_can_be_freed(request)
+                ]
+            return bool(self._last_displaced)
 
         def aligned(self, request: Any, position: int, tokens: int) -> int:
             """What vLLM would cut a chunk to."""

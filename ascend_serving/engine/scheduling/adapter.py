@@ -83,8 +83,10 @@ class AscendScheduler(HookedScheduler):
             self.waiting.add_request(request)
         # Under `--prefill-schedule-interval`, all ranks prefill in the same steps.
         defers = self.defers_prefill(*args, **kwargs)
-        plan = self.planner.plan(now, prefill=not defers)
+        plan = self.planner.plan(now, prefill=not (defers or self.awaits_displaced_blocks()))
         self._make_room(plan, now)
+        if self.awaits_displaced_blocks():  # a grant would be refused, and the room go to others
+            plan = self.planner.plan(now, prefill=False)
         output = self._schedule_within(plan, *args, **kwargs)
 
         scheduled = {}
