@@ -1,6 +1,6 @@
 """Causal attention over a paged KV cache, in PyTorch, for the CPU.
 
-The cache is `[blocks, block_size, 2, kv_heads, head_size]`: a token's key lies beside its value, so
+The cache is `[blocks, block_size, kv_heads, 2, head_size]`: a token's key lies beside its value, so
 one gather fetches both. Every layer of a step has the same batch, so its layout is worked out once.
 """
 
@@ -90,19 +90,19 @@ def _by_length(sequences: list[int], lengths: Sequence[int]) -> Iterator[list[in
 
 
 def write_kv(cache: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
-    cache.flatten(0, 1).index_copy_(0, slots, torch.stack((key, value), dim=1))
+    cache.flatten(0, 1).index_copy_(0, slots, torch.stack((key, value), dim=2))
 
 
 def paged_attention(
     query: Tensor, cache: Tensor, groups: Sequence[Group], scale: float, out: Tensor
 ) -> None:
     """Fill `out`. It and `query` are `[tokens, heads, head_size]`."""
-    kv_heads, head_size = cache.shape[-2:]
+    kv_heads, _, head_size = cache.shape[-3:]
     for group in groups:
         sequences, length, working = len(group.blocks), group.mask.shape[-1], group.mask.dtype
         gathered = cache.index_select(0, group.blocks.view(-1))
-        gathered = gathered.view(sequences, -1, 2, kv_heads, head_size)[:, :length].to(working)
-        key, value = gathered.permute(2, 0, 3, 1, 4)
+        gathered = gathered.view(sequences, -1, kv_heads, 2, head_size)[:, :length].to(working)
+        key, value = gathered.permute(3, 0, 2, 1, 4)
         queries = query[group.rows].to(working)
         if isinstance(group.rows, slice):
             queries = queries.transpose(0, 1).unsqueeze(0)

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
-from ascend_serving.engine.compat import seams
+from ascend_serving.engine.compat.worker import COMPILE_KEY, layer_forward, set_layer_forward
 from ascend_serving.engine.diagnosis import examine_machine
 from ascend_serving.engine.worker import hooks as worker
 from ascend_serving.engine.worker import layers, op_placement
@@ -83,12 +83,12 @@ def place(config, model, monkeypatch):
         monkeypatch.setattr(op_placement, "implementation", spy)
         verdicts = op_placement.decide(config, model, torch.float32, Device.CPU, "cpu")
         chosen = [case for case, verdict in verdicts.items() if verdict.ours]
-        vendor = [seams.layer_forward(layer) for layer in model]
+        vendor = [layer_forward(layer) for layer in model]
         layers.install_ops(model, torch.float32, Device.CPU, chosen)
         calls.clear()
         torch.testing.assert_close(forward(model), expected)
         for layer, original in zip(model, vendor, strict=True):
-            seams.set_layer_forward(layer, original)
+            set_layer_forward(layer, original)
         return {case.op: verdict.reason for case, verdict in verdicts.items()}, list(calls)
 
     monkeypatch.setattr(race, "_time_on_cpu", timer)
@@ -207,9 +207,9 @@ def test_the_compile_cache_tells_our_ops_from_the_vendors(config, monkeypatch):
     from ascend_serving.engine.plugin import register
 
     register()
-    before = config.compute_hash()
+    before = COMPILE_KEY.get()(config)
     monkeypatch.setattr(worker, "placement", ["rope"])
-    assert config.compute_hash() != before
+    assert COMPILE_KEY.get()(config) != before
 
 
 def test_the_switch(monkeypatch):

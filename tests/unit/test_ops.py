@@ -54,23 +54,23 @@ def test_rope_is_a_complex_rotation(neox):
 def test_paged_attention_matches_dense_attention(window):
     torch.manual_seed(0)
     block, batch = 16, [(1, 1), (1, 700), (30, 30), (1, 33), (600, 650), (1, 16), (1, 690)]
-    cache = torch.randn(400, block, 2, 2, 8)
+    cache = torch.randn(400, block, 3, 2, 8)
     table = torch.randperm(400)[: 50 * len(batch)].view(len(batch), 50).int()
     queries, expected, starts = [], [], [0]
     for row, (count, length) in enumerate(batch):
         key, value, query = (
-            torch.randn(length, 2, 8),
-            torch.randn(length, 2, 8),
+            torch.randn(length, 3, 8),
+            torch.randn(length, 3, 8),
             torch.randn(count, 6, 8),
         )
         position = torch.arange(length)
         write_kv(cache, key, value, table[row, position // block].long() * block + position % block)
         age = position[-count:, None] - position
-        scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(3, 1)) * 0.3
+        scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(2, 1)) * 0.3
         weights = scores.masked_fill((age < 0) | (age >= (window or length)), -torch.inf).softmax(
             -1
         )
-        expected.append(torch.einsum("hqk,khd->qhd", weights, value.repeat_interleave(3, 1)))
+        expected.append(torch.einsum("hqk,khd->qhd", weights, value.repeat_interleave(2, 1)))
         queries.append(query)
         starts.append(starts[-1] + count)
 

@@ -13,6 +13,8 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
 )
 
+from ascend_serving.engine.compat import cpu
+from ascend_serving.engine.cpu.platform import BLOCK_SIZE
 from ascend_serving.ops.paged_attention import Group, lay_out, paged_attention, write_kv
 
 
@@ -99,6 +101,8 @@ class PagedAttention(AttentionImpl):
         if attn_metadata is None:  # a dummy run
             return output.zero_()
         tokens = len(attn_metadata.slots)
+        # vLLM indexes the cache by head before token. In memory the token comes first.
+        kv_cache = kv_cache.transpose(1, 2).unflatten(-1, (2, self.head_size))
         write_kv(kv_cache, key[:tokens], value[:tokens], attn_metadata.slots)
         groups = attn_metadata.layout(self.window, query.dtype)
         paged_attention(query, kv_cache, groups, self.scale, output)
@@ -118,6 +122,19 @@ class PagedAttentionBackend(AttentionBackend):
     def get_builder_cls() -> type[BatchBuilder]:
         return BatchBuilder
 
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        return BLOCK_SIZE
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
+        """Older versions ask the next two methods for the same layout."""
+        return (cpu.KV_LAYOUTS.get().LBNHC,)
+
+    @staticmethod
+    def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:
+        return (0, 1, 3, 2, 4) if include_num_layers_dimension else (0, 2, 1, 3)
+
     @staticmethod
     def get_kv_cache_shape(
         num_blocks: int,
@@ -126,4 +143,4 @@ class PagedAttentionBackend(AttentionBackend):
         head_size: int,
         cache_dtype_str: str = "auto",
     ) -> tuple[int, ...]:
-        return num_blocks, block_size, 2, num_kv_heads, head_size
+        return num_blocks, num_kv_heads, block_size, 2 * head_size

@@ -6,11 +6,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.logger import init_logger
 from vllm.platforms.cpu import CpuPlatform
+from vllm.utils.cpu_resource_utils import get_memory_node_info
+
+from ascend_serving.engine.compat import cpu
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 logger = init_logger("vllm.ascend_serving")
+WORKER = "ascend_serving.engine.cpu.worker.TorchCpuWorker"
 GIB = 1 << 30
 MAX_DEFAULT_KV_BYTES = 2 * GIB
 # Attention gathers whole blocks, so small ones waste less.
@@ -28,14 +32,17 @@ class TorchCpuPlatform(CpuPlatform):
     @classmethod
     def import_kernels(cls) -> None:
         """The wheel's kernels are for CUDA."""
+        cpu.declare_activations()
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
-        from ascend_serving.engine.compat import seams
+        # vLLM reads a new model class in a child process, only to keep CUDA uninitialised.
+        cpu.INSPECT_MODEL.replace(lambda inspect: inspect())
+        cpu.choose_runner()
 
-        seams.inspect_models_in_process()
-        # That runner is written in Triton, and vLLM prefers it wherever Triton seems usable.
-        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return not cpu.V1_SWITCH.exists
 
     @classmethod
     def inference_mode(cls) -> Any:
@@ -46,8 +53,14 @@ class TorchCpuPlatform(CpuPlatform):
         return False
 
     @classmethod
-    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
-        super().get_attn_backend_cls(*args, **kwargs)  # refuses MLA and sparse attention
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, *args: Any, **kwargs: Any
+    ) -> str:
+        if attn_selector_config.use_mla or attn_selector_config.use_sparse:
+            raise NotImplementedError(
+                "This model needs MLA or sparse attention, which the CPU platform lacks. "
+                "Use a Qwen- or Llama-style model, or an accelerator."
+            )
         return "ascend_serving.engine.cpu.attention.PagedAttentionBackend"
 
     @classmethod
@@ -63,28 +76,45 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        """The base's version is not called: it sets up a compiler, Triton and bound threads."""
         from vllm.config import CompilationMode
 
-        parallel, cache = vllm_config.parallel_config, vllm_config.cache_config
+        parallel, compilation = vllm_config.parallel_config, vllm_config.compilation_config
         if parallel.worker_cls == "auto":
-            parallel.worker_cls = "ascend_serving.engine.cpu.worker.TorchCpuWorker"
-        vllm_config.compilation_config.mode = CompilationMode.NONE
-        vllm_config.compilation_config.custom_ops = ["none"]  # they would call missing kernels
+            parallel.worker_cls = WORKER
+        if parallel.worker_cls == WORKER:
+            _require_kernels_for(vllm_config.speculative_config)
+        parallel.enable_dbo = False
+        vllm_config.scheduler_config.async_scheduling = False
+        vllm_config.profiler_config.torch_profiler_dump_cuda_time_total = False
+        compilation.mode = CompilationMode.NONE
+        compilation.cudagraph_capture_sizes = []
+        compilation.custom_ops = ["none"]  # they would call missing kernels
+        cpu.skip_kernel_warm_up(vllm_config)
+        os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        _set_up_cache(vllm_config.cache_config)
 
-        if cache.cache_dtype.startswith(("fp8", "int8")):
-            logger.warning("--kv-cache-dtype %s has no effect on the CPU.", cache.cache_dtype)
-            cache.cache_dtype = "auto"
 
-        executor = parallel.distributed_executor_backend
-        start_method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-        super().check_and_update_config(vllm_config)
-        # The base forces a spawned worker process, only to bind threads that we leave unbound.
-        parallel.distributed_executor_backend = executor
-        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = start_method
+def _require_kernels_for(speculation: Any) -> None:
+    if speculation and (
+        speculation.method != "ngram" or speculation.rejection_sample_method == "synthetic"
+    ):
+        raise NotImplementedError(
+            'The CPU platform speculates only with "method": "ngram", at its true acceptance '
+            "rate. Change --speculative-config, or use an accelerator."
+        )
 
-        if not cache.user_specified_block_size:
-            cache.block_size = BLOCK_SIZE
-        if cache.kv_cache_memory_bytes is None:
-            available, _ = cls.mem_get_info()
-            cache.kv_cache_memory_bytes = min(MAX_DEFAULT_KV_BYTES, available // 4)
+
+def _set_up_cache(cache: Any) -> None:
+    if cache.cache_dtype.startswith(("fp8", "int8")):
+        logger.warning("--kv-cache-dtype %s has no effect on the CPU.", cache.cache_dtype)
+        cache.cache_dtype = "auto"
+    if not cache.user_specified_block_size:
+        cache.block_size = BLOCK_SIZE
+    if gibibytes := os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
+        cache.kv_cache_memory_bytes = int(gibibytes) * GIB
+    if cache.kv_cache_memory_bytes is None:
+        available = get_memory_node_info().available_memory
+        cache.kv_cache_memory_bytes = min(MAX_DEFAULT_KV_BYTES, available // 4)

@@ -1,5 +1,6 @@
 """vLLM's CPU worker, with PyTorch in place of the kernels that the CUDA wheel lacks."""
 
+import functools
 import os
 from typing import Any
 
@@ -8,9 +9,9 @@ from torch import Tensor
 from vllm.distributed import get_pp_group
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from ascend_serving.engine.compat import seams, worker_seams
-from ascend_serving.engine.cpu.runner import TorchCpuRunner
-from ascend_serving.engine.cpu.sampling import per_draft, verify_drafts
+from ascend_serving.engine.compat import check, cpu
+from ascend_serving.engine.cpu.standalone import runner as standalone_runner
+from ascend_serving.engine.cpu.v1 import runner as v1_runner
 from ascend_serving.engine.cpu.weights import pack_weights
 
 
@@ -23,24 +24,19 @@ def _map_slots(
     slots[: len(sequence)] = blocks * block_size + positions % block_size
 
 
-_kernels = seams.define_cpu_kernels(_map_slots)
+_torch_ops = cpu.define_torch_ops(_map_slots)
 
 
-def _require_kernels_for(speculation: Any) -> None:
-    if speculation and (
-        speculation.method != "ngram" or speculation.rejection_sample_method == "synthetic"
-    ):
-        raise NotImplementedError(
-            'The CPU platform speculates only with "method": "ngram", at its true acceptance '
-            "rate. Change --speculative-config, or use an accelerator."
-        )
+@functools.cache
+def _install_kernels() -> None:
+    check.require([check.Part.CPU])
+    cpu.do_without_kernels()
+    (v1_runner if cpu.V1_SWITCH.exists else standalone_runner).install()
 
 
 class TorchCpuWorker(CPUWorker):
     def init_device(self) -> None:
-        _require_kernels_for(self.speculative_config)
-        seams.check(worker_seams.ON_THE_CPU)
-        worker_seams.use_on_cpu(TorchCpuRunner, per_draft, verify_drafts)
+        _install_kernels()
         # vLLM compiles parts of its sampler, which would stall a request and need a C++ compiler.
         torch.compiler.set_stance("force_eager")
         if "OMP_NUM_THREADS" not in os.environ:

@@ -1,30 +1,30 @@
 """Requests that pass vLLM's own checks and would then kill its engine, or fail with no cause."""
 
-import copy
-from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
-from vllm.logger import init_logger
-from vllm.utils import length_from_prompt_token_ids_or_embeds
-
-from ascend_serving.engine.compat import seams, worker_seams
+from ascend_serving.engine.compat import requests
+from ascend_serving.engine.compat.symbol import Symbol
+from ascend_serving.engine.inputs import grammars
 from ascend_serving.engine.inputs.numbers import check_numbers
 from ascend_serving.engine.launch.resolved import is_switched_on
 
-logger = init_logger("vllm.ascend_serving")
-
 
 def install() -> None:
-    from vllm.v1.engine.input_processor import InputProcessor
-    from vllm.v1.structured_output import StructuredOutputManager
-
-    seams.wrap(InputProcessor, "process_inputs")(_process_inputs)
-    seams.wrap(StructuredOutputManager, "grammar_init")(_start_grammar)
-    worker_seams.wrap_grammar_compilation(_compile_grammar)
+    requests.PROCESS_INPUTS.wrap(_process_inputs)
+    grammars.install()
 
 
-def _process_inputs(
+def _process_inputs(original: Any, processor: Any, *args: Any, **kwargs: Any) -> Any:
+    if not is_switched_on(processor.vllm_config):
+        return original(processor, *args, **kwargs)
+    try:
+        return _checked(original, processor, *args, **kwargs)
+    except ValueError as error:
+        raise requests.as_bad_request(error) from None
+
+
+def _checked(
     original: Any,
     processor: Any,
     request_id: str,
@@ -34,8 +34,6 @@ def _process_inputs(
     **more: Any,
 ) -> Any:
     config = processor.vllm_config
-    if not is_switched_on(config):
-        return original(processor, request_id, prompt, params, *args, **more)
     _check_bad_words(getattr(params, "bad_words", None) or [], processor.tokenizer)
     request = original(processor, request_id, prompt, params, *args, **more)
     vocabulary = range(config.model_config.get_vocab_size())
@@ -43,10 +41,11 @@ def _process_inputs(
     if vocabulary and not request.mm_features and request.prompt_embeds is None:
         _require_known(request.prompt_token_ids, vocabulary, "The prompt")
     if request.sampling_params is not None:
-        _check_sampling(request.sampling_params, vocabulary, config)
+        _check_token_ids(request.sampling_params, vocabulary)
+        _check_for_runner(request.sampling_params, config)
         _check_min_tokens(request, config.model_config.max_model_len)
         _check_grammar(request.sampling_params, processor)
-    check_numbers(request, signed_seeds=processor.use_v2_model_runner)
+    check_numbers(request, signed_seeds=requests.uses_v2_runner(config))
     return request
 
 
@@ -61,6 +60,8 @@ def _check_bad_words(words: list[str], tokenizer: Any) -> None:
 
 def _check_min_tokens(request: Any, max_model_len: int) -> None:
     """vLLM ends no answer short of `min_tokens`, even at the end of the context."""
+    from vllm.utils import length_from_prompt_token_ids_or_embeds
+
     prompt = length_from_prompt_token_ids_or_embeds(request.prompt_token_ids, request.prompt_embeds)
     if request.sampling_params.min_tokens > max_model_len - prompt:
         raise ValueError(
@@ -84,7 +85,7 @@ def _check_grammar(params: Any, processor: Any) -> None:
         )
 
 
-def _check_sampling(params: Any, vocabulary: range, config: Any) -> None:
+def _check_token_ids(params: Any, vocabulary: range) -> None:
     _require_known(params.allowed_token_ids or [], vocabulary, "allowed_token_ids")
     _require_known(list(chain(*params.bad_words_token_ids or ())), vocabulary, "bad_words")
     # The model never emits an unknown stop token, but `min_tokens` would index its logits with it.
@@ -92,8 +93,24 @@ def _check_sampling(params: Any, vocabulary: range, config: Any) -> None:
     params.all_stop_token_ids.difference_update(
         [token for token in params.all_stop_token_ids if token not in vocabulary]
     )
+
+
+def _check_for_runner(params: Any, config: Any) -> None:
+    if requests.uses_v2_runner(config):
+        stops = params.all_stop_token_ids if params.min_tokens else None
+        _require_few(params.allowed_token_ids, requests.MAX_ALLOWED_TOKENS, "allowed_token_ids")
+        _require_few(params.logit_bias, requests.MAX_BIASED_TOKENS, "logit_bias")
+        _require_few(stops, requests.MAX_STOP_TOKENS, "With min_tokens, stop_token_ids")
     if params.logprob_token_ids is not None and config.speculative_config:
         raise ValueError("logprob_token_ids does not work with speculative decoding. Use logprobs.")
+
+
+def _require_few(tokens: Any, limit: Symbol, where: str) -> None:
+    if tokens and len(tokens) > limit.get():
+        raise ValueError(
+            f"{where} has {len(tokens)} tokens, and vLLM's model runner takes {limit.get()}. "
+            "Give fewer."
+        )
 
 
 def _require_known(tokens: list[int], vocabulary: range, where: str) -> None:
@@ -102,50 +119,3 @@ def _require_known(tokens: list[int], vocabulary: range, where: str) -> None:
             raise ValueError(
                 f"{where} has token id {token}, but this model's go from 0 to {vocabulary[-1]}."
             )
-
-
-def _start_grammar(original: Any, manager: Any, request: Any) -> None:
-    """Compile each grammar with the backend that validated it.
-
-    vLLM picks a backend for each request, but compiles them all with the first request's.
-    """
-    if not (request.use_structured_output and is_switched_on(manager.vllm_config)):
-        original(manager, request)
-        return
-    by_backend = vars(manager).setdefault("ascend_serving_by_backend", {})
-    backend = worker_seams.grammar_backend(request)
-    if backend not in by_backend:
-        by_backend[backend] = copy.copy(manager)
-        by_backend[backend].backend = None
-    original(by_backend[backend], request)
-    manager.backend = manager.backend or by_backend[backend].backend  # It allocates the masks.
-    if _mask_shape(by_backend[backend]) != _mask_shape(manager):
-        logger.error("The %s backend's masks do not fit those already in use.", backend)
-        request.structured_output_request.grammar = _FailedGrammar()
-
-
-def _mask_shape(manager: Any) -> Any:
-    return manager.backend.allocate_token_bitmask(1).shape
-
-
-def _compile_grammar(original: Any, manager: Any, request: Any) -> Any:
-    try:
-        return original(manager, request)
-    except Exception as error:  # Each backend has errors of its own.
-        if not is_switched_on(manager.vllm_config):
-            raise
-        logger.error("The grammar of request %s does not compile: %s", request.request_id, error)
-        return _FailedGrammar()
-
-
-class _FailedGrammar:
-    """Rejects the first token, whereupon vLLM ends that one request with an error."""
-
-    def is_terminated(self) -> bool:
-        return True
-
-    def accept_tokens(self, request_id: str, tokens: Iterable[int]) -> bool:
-        return False
-
-    def validate_tokens(self, tokens: Iterable[int]) -> list[int]:
-        return []

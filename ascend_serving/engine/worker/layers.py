@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_serving.engine.compat import seams
+from ascend_serving.engine.compat.worker import layer_forward, set_layer_forward
 from ascend_serving.ops.device import Device
 from ascend_serving.ops.race import Heat, race
 from ascend_serving.ops.registry import Function, implementation
@@ -41,12 +41,12 @@ def install_ops(
 ) -> None:
     for layer in model.modules():
         if cases := [case for case in _cases_of(layer, dtype) if case in chosen]:
-            seams.set_layer_forward(layer, _forward(layer, cases, device))
+            set_layer_forward(layer, _forward(layer, cases, device))
 
 
 def race_in_layer(layer: Any, case: Case, device: Device, on: str) -> list[Heat]:
     """Race the forward that we would install against the one that the layer has."""
-    ours, vendor = _forward(layer, [case], device), seams.layer_forward(layer)
+    ours, vendor = _forward(layer, [case], device), layer_forward(layer)
     return race(ours, vendor, partial(_layer_inputs, layer, case, on), on)
 
 
@@ -86,7 +86,7 @@ def _forward(layer: Any, cases: list[Case], device: Device) -> Function:
 
 
 def _norm_forward(layer: Any, norm: Function | None, add_norm: Function | None) -> Function:
-    vendor, dtype = seams.layer_forward(layer), layer.weight.dtype
+    vendor, dtype = layer_forward(layer), layer.weight.dtype
 
     def forward(x: Tensor, residual: Tensor | None = None) -> Any:
         if x.dtype == dtype:
@@ -100,7 +100,7 @@ def _norm_forward(layer: Any, norm: Function | None, add_norm: Function | None) 
 
 
 def _rope_forward(layer: Any, rope: Function) -> Function:
-    vendor, dtype = seams.layer_forward(layer), layer.cos_sin_cache.dtype
+    vendor, dtype = layer_forward(layer), layer.cos_sin_cache.dtype
     size, neox = layer.head_size, layer.is_neox_style
 
     def forward(

@@ -12,7 +12,7 @@ from vllm.forward_context import create_forward_context, override_forward_contex
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
-from ascend_serving.engine.compat import seams
+from ascend_serving.engine.compat.worker import layer_forward
 from ascend_serving.engine.worker.layers import cases_in, install_ops, race_in_layer
 from ascend_serving.engine.worker.op_choice import (
     Verdict,
@@ -82,7 +82,7 @@ def _raced(config: Any, layer: Any, case: Case, device: Device, on: str) -> Verd
             return judge(race_in_layer(layer, case, device, on))
 
     card = "" if on == "cpu" else torch.get_device_module(on).get_device_name(on)
-    rival = seams.layer_forward(layer).__qualname__, config.kernel_config.ir_op_priority
+    rival = layer_forward(layer).__qualname__, config.kernel_config.ir_op_priority
     key = repr((case, device, card, rival, [installed_version(name) for name in PACKAGES]))
     return remembered(Path(envs.VLLM_CACHE_ROOT) / "ascend_serving_ops", key, run)
 
