@@ -3,11 +3,19 @@
 The kernels are written from the op docs, in float64, and refuse what the docs say the NPU refuses.
 """
 
+import sys
+from importlib import import_module
+from unittest.mock import Mock
+
 import torch
 import torch_npu  # noqa: F401
 from vllm.plugins import load_general_plugins
 
+# vllm-ascend 0.35 imports these linear-attention kernels, which are not on PyPI. No test runs one.
+sys.modules["fla_npu.ops.ascendc"] = Mock()
 load_general_plugins()
+# vLLM would import the whole stack again, in a new process, for each kind of model.
+import_module("vllm.model_executor.models.registry")._run_in_subprocess = lambda inspect: inspect()
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 

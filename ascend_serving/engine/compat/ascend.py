@@ -10,10 +10,11 @@ from ascend_serving.engine.compat.symbol import Symbol
 IS_310P = Symbol("vllm_ascend.device.device_config:is_310p()", "vllm_ascend.utils:is_310p()")
 SEQUENCE_PARALLEL = Symbol("vllm_ascend.utils:enable_sp(vllm_config)")
 FLASHCOMM2 = Symbol("vllm_ascend.utils:flashcomm2_enable()", optional=True)
-# The settings are a dataclass in the versions that reject a key which is not one of its fields.
-SETTINGS_FIELDS = Symbol(
-    "vllm_ascend.ascend_config:AscendConfig.__pydantic_fields__", optional=True
-)
+# The settings are dataclasses in the versions that reject a key which is not one of the fields.
+_SETTINGS = "vllm_ascend.ascend_config:{}.__pydantic_fields__"
+TOP_LEVEL_KEYS = Symbol(_SETTINGS.format("AscendConfig"), optional=True)
+SCHEDULER_KEYS = Symbol(_SETTINGS.format("SchedulerConfig"), optional=True)
+COMPILATION_KEYS = Symbol(_SETTINGS.format("AscendCompilationConfig"), optional=True)
 
 
 def on_npu() -> bool:
@@ -41,20 +42,15 @@ def shards_layer_inputs(vllm_config: Any) -> bool:
 
 def rejected(paths: Iterable[KeyPath]) -> tuple[KeyPath, ...]:
     """Those of these keys that would stop the loaded vllm-ascend from starting."""
-    if not (on_npu() and SETTINGS_FIELDS.exists):
+    if not (on_npu() and TOP_LEVEL_KEYS.exists):
         return ()
-    return tuple(path for path in paths if not _is_field(path))
-
-
-def _is_field(path: KeyPath) -> bool:
-    fields = SETTINGS_FIELDS.get()
-    # It still reads the keys of `scheduler_config` at the top level, where they used to be.
-    fields = fields["scheduler_config"].annotation.__pydantic_fields__ | fields
-    for key in path:
-        if key not in fields:
-            return False
-        fields = getattr(fields[key].annotation, "__pydantic_fields__", {})
-    return True
+    known = {
+        # The keys of `scheduler_config` are still read at the top level, where they used to be.
+        (): TOP_LEVEL_KEYS.get() | SCHEDULER_KEYS.get(),
+        ("scheduler_config",): SCHEDULER_KEYS.get(),
+        ("ascend_compilation_config",): COMPILATION_KEYS.get(),
+    }
+    return tuple(path for path in paths if path[-1] not in known[path[:-1]])
 
 
 def swap_connector(host_bytes: int) -> Any:
