@@ -22,10 +22,10 @@ from typing import Any
 
 import httpx
 import yaml
-from soak import PROPER, soak
 
 from ascend_serving.bench.trace import synthetic
 from benchmarks.real_server import MODEL, Service, command, free_port, server, service
+from benchmarks.soak import PROPER, soak
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = Path("results").resolve()

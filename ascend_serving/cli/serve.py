@@ -11,6 +11,7 @@ from typing import Any
 
 from ascend_serving.bench.emulation import launch as emulation
 from ascend_serving.cli.flags import command_parser, parse_line, prepare_environment, split_options
+from ascend_serving.cli.quick_check import refuse_launch_quickly
 from ascend_serving.errors import UserError
 from ascend_serving.ops.device import Device, DeviceError, select_device
 
@@ -28,6 +29,7 @@ def run(argv: list[str]) -> int:
     options, line = split_options(parser, argv)
     # It asks for a reload, which must not end a server that is still starting.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    refuse_launch_quickly(line, parser)
     if options.emulate is not None:
         emulation.begin(options.emulate)
     try:

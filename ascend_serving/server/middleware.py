@@ -23,9 +23,11 @@ from ascend_serving.server.body import read_body
 from ascend_serving.server.drain import Drain
 from ascend_serving.server.failures import Failure
 from ascend_serving.server.health import Health
-from ascend_serving.server.metrics import EngineMetrics
+from ascend_serving.server.metrics import EngineMetrics, reloaded
 from ascend_serving.server.recording import Recorder, identify
+from ascend_serving.server.reload import files_of
 from ascend_serving.server.token_buckets import TokenBuckets
+from ascend_serving.server.watcher import Watcher
 
 # The engine answers between steps. Past this, a scrape gets the figures from before.
 _SCRAPE_WAIT = 1.0
@@ -79,6 +81,7 @@ class Middleware:
         self._metrics = EngineMetrics(summary_of(config) if launch_of(config) else {})
         self._metrics.register()
         app.include_router(routes.router)
+        self._watcher = Watcher(list(files_of(client, self._access, self._metrics)), reloaded)
         while routes.runs_our_scheduler(client) and not self._health.fault():
             with contextlib.suppress(asyncio.TimeoutError):
                 statuses = await routes.within(_SCRAPE_WAIT, read_status(client))

@@ -294,6 +294,28 @@ class TestOneServer:
             assert (reply.status_code, reply.headers["Retry-After"]) == (503, "5"), way
             assert "currently busy" in reply.text
 
+    def test_flex_work_on_every_route_gives_up_its_seats(self, client):
+        limits = {"max_tokens": ENDLESS, "ignore_eos": True}
+        bodies = {
+            "/v1/completions": {"prompt": "Hi", "n": SEATS - 6} | limits,
+            "/v1/chat/completions": {"messages": said("Hi")} | limits,
+            "/v1/chat/completions/batch": {"messages": [said("Hi")]} | limits,
+            "/v1/responses": {"input": "Hi", "max_output_tokens": ENDLESS, "ignore_eos": True},
+            "/v1/messages": {"messages": said("Hi"), "max_tokens": ENDLESS},
+            "/invocations": {"prompt": "Hi"} | limits,
+            "/inference/v1/generate": {"token_ids": [5], "sampling_params": limits},
+        }
+        with ExitStack() as stack:
+            for path, body in bodies.items():
+                flex = {"model": "tiny", "service_tier": "flex"}
+                stack.enter_context(sent(client, path, body | flex))
+            wait_for(lambda: held(client) == (SEATS, 0))
+            with completions(client, ENDLESS, True, SEATS, "Hi") as stream:
+                started = set()
+                while len(started) < SEATS:
+                    started |= {choice.index for choice in next(stream).choices}
+                assert held(client) == (SEATS, SEATS)
+
     def test_choices_queue_together_or_not_at_all(self, client):
         with occupied(client, waiting=QUEUE - 1):
             for way in LASTING:

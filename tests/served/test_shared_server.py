@@ -1,7 +1,7 @@
 """Keys, priorities, fair shares, pins and the status route, on really started servers."""
 
-import json
 import os
+import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,29 +9,33 @@ from functools import partial
 
 import httpx
 import openai
+import psutil
 import pytest
+import yaml
 
 from ascend_serving.cli.main import main
-from tests.support.models import REAL_MODEL
+from ascend_serving.engine.compat.server import SESSION_ID
+from tests.support.models import REAL_MODEL, real_model
 from tests.support.monitoring import metric_names, queries
-from tests.support.serving import metric, serving, wait_for
+from tests.support.serving import metric, mount, serving, started, wait_for, write_tiny_model
 
 pytestmark = pytest.mark.slow
 
 RULES = "You are a terse assistant for a library. " + "Answer in one short sentence. " * 20
-KEYS = {"gold": "key-gold-1", "free": "key-free-2"}
+KEYS = {"gold": "key-gold-1", "free": "key-free-2", "night": "key-night-3"}
+TENANTS = {
+    "gold": {"max_priority": 9},
+    "free": {"max_running": 2, "max_queued": 2},
+    "night": {"background": True},
+}
+BASE = {"enabled": True, "chunked_prefill_enabled": True, "constraints": "engine"}
 ENDLESS = {
     "prompt": "A secret",
     "max_tokens": 900,
     "stream": True,
     "extra_body": {"ignore_eos": True},
 }
-SERVE = [sys.executable, "-m", "ascend_serving", "serve", REAL_MODEL, "--max-model-len", "1024"]
-
-
-def launch(**keys):
-    keys = {"enabled": True, "chunked_prefill_enabled": True, "constraints": "engine"} | keys
-    return ["--additional-config", json.dumps({"ascend_scheduler_config": keys})]
+FLAGS = [f"--served-model-name={REAL_MODEL}", "--max-model-len=1024"]
 
 
 def client_for(url, key):
@@ -52,32 +56,61 @@ def engine(url):
     return reply.json()["engines"][0]
 
 
+def mount_settings(folder, keys=KEYS, tenants=TENANTS, **more):
+    section = BASE | {
+        "policy": "priority",
+        "priority_order": "higher_first",
+        "tenants": tenants,
+        "cache": {"pinned": [{"file": str(folder / "rules.txt")}]},
+    }
+    launch = {"ascend_scheduler_config": section | more}
+    mount(folder, keys=yaml.safe_dump(keys), launch=yaml.safe_dump(launch))
+
+
+def reloads(url, result):
+    return metric(url, f'ascend_serving:reloads_total{{result="{result}"')
+
+
 class TestWithKeys:
+    """The server runs under the container's first process, with its files mounted."""
+
     @pytest.fixture(scope="class")
     @classmethod
-    def url(cls, tmp_path_factory):
+    def server(cls, tmp_path_factory):
         folder = tmp_path_factory.mktemp("keys")
-        (folder / "keys").write_text("".join(f"{name}: {key}\n" for name, key in KEYS.items()))
         (folder / "rules.txt").write_text(RULES + "\n")
-        command = [
-            *SERVE,
-            "--max-num-seqs",
-            "2",
-            "--enable-prompt-tokens-details",
-            "--dtype",
-            "float32",
-        ]
-        command += launch(
-            policy="priority",
-            priority_order="higher_first",
-            tenants={"gold": {"max_priority": 9}, "free": {"max_running": 2, "max_queued": 2}},
-            cache={"pinned": [{"file": str(folder / "rules.txt")}]},
-        )
-        secrets = {"ASCEND_SERVING_API_KEYS_FILE": str(folder / "keys"), "VLLM_API_KEY": "operator"}
-        switches = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_RESPONSES_API_STORE": "1"}
-        with serving(command, folder / "log", env=os.environ | secrets | switches) as url:
-            yield url
+        mount_settings(folder)
+        command = [sys.executable, "-m", "ascend_serving.container", real_model(), *FLAGS]
+        command += ["--max-num-seqs=2", "--enable-prompt-tokens-details", "--dtype=float32"]
+        command += ["--additional-config", f"@{folder}/launch.yaml"]
+        variables = {
+            "ASCEND_SERVING_API_KEYS_FILE": str(folder / "keys.yaml"),
+            "VLLM_API_KEY": "operator",
+            "VLLM_SERVER_DEV_MODE": "1",
+            "VLLM_ENABLE_RESPONSES_API_STORE": "1",
+        }
+        with started(command, folder / "log", env=os.environ | variables) as (url, process):
+            yield url, process, folder
+        assert process.returncode == 0
         assert not any(key in (folder / "log").read_text() for key in KEYS.values())
+
+    @pytest.fixture
+    def url(self, server):
+        return server[0]
+
+    @pytest.fixture
+    def remount(self, server):
+        """Change the files, and wait until the server has tried both."""
+        url, _, folder = server
+
+        def change(**settings):
+            before = metric(url, "ascend_serving:reloads_total")
+            mount_settings(folder, **settings)
+            wait_for(lambda: metric(url, "ascend_serving:reloads_total") == before + 2)
+
+        yield change
+        change()
+        assert metric(url, "ascend_serving:reload_failed") == 0
 
     @pytest.fixture
     def gold(self, url):
@@ -98,14 +131,16 @@ class TestWithKeys:
         )
         pinned = metric(url, "ascend_serving:pinned_tokens")
         assert cached.usage.prompt_tokens_details.cached_tokens == pinned >= 128
-        assert cold.usage.prompt_tokens_details is None
+        assert not getattr(cold.usage.prompt_tokens_details, "cached_tokens", 0)
         assert cached.choices[0].message.content == cold.choices[0].message.content
 
-    def test_a_prompt_cache_key_is_a_session(self, gold, url):
+    def test_a_prompt_cache_key_is_a_session_and_so_is_vllms_header(self, gold, url):
         complete(gold, prompt="word " * 100, extra_body={"prompt_cache_key": "visit"})
         assert metric(url, "ascend_serving:retained_tokens") == 96
+        complete(gold, prompt="other " * 100, extra_headers={"X-Session-ID": "visit"})
+        assert metric(url, "ascend_serving:retained_tokens") == 96 * (1 + SESSION_ID.exists)
 
-    def test_every_route_but_three_needs_a_key(self, url):
+    def test_every_route_but_health_and_metrics_needs_a_key(self, url):
         routes = httpx.get(f"{url}/openapi.json", headers={"x-api-key": "operator"}).json()["paths"]
         wrong = {"authorization": "Bearer wrong"}
         open_routes = {
@@ -114,7 +149,9 @@ class TestWithKeys:
             for method in methods
             if httpx.request(method, url + path, headers=wrong).status_code != 401
         }
-        assert "/invocations" in routes and open_routes == {"/health", "/ping", "/metrics"}
+        assert "/invocations" in routes
+        assert open_routes == {"/health", "/health_generate", "/ping", "/metrics"} & set(routes)
+        assert all(httpx.get(url + path).is_success for path in open_routes)
 
     def test_an_urgent_request_displaces_one_that_then_finishes_unchanged(self, gold, free, url):
         options = {"max_tokens": 50, "temperature": 0, "extra_body": {"ignore_eos": True}}
@@ -167,6 +204,68 @@ class TestWithKeys:
                 wait_for(lambda: len(engine(url)["requests"]) == 2)
                 wait_for(lambda: {r["tenant"] for r in engine(url)["requests"]} == {"free"}, 10)
                 assert engine(url)["running"] == 2
+
+    def test_chat_starts_at_once_while_background_work_holds_every_seat(self, gold, free, url):
+        night = client_for(url, KEYS["night"])
+        ended = metric(url, "vllm:request_success_total")
+        with complete(night, n=4, **ENDLESS) as batch:
+            wait_for(lambda: (engine(url)["running"], waiting(url)) == (2, 2))
+            hello = [{"role": "user", "content": "Hello?"}]
+            options = {name: value for name, value in ENDLESS.items() if name != "prompt"}
+            with gold.chat.completions.create(model=REAL_MODEL, messages=hello, **options) as chat:
+                next(part for part in chat if part.choices[0].delta.content)
+                # No background request has ended to make room, and none that waited went first.
+                assert metric(url, "vllm:request_success_total") == ended
+                assert [request["tenant"] for request in engine(url)["requests"]] == ["night"] * 3
+            wait_for(lambda: (engine(url)["running"], waiting(url)) == (2, 2))
+            assert next(batch).choices[0].finish_reason is None
+
+    def test_changed_files_take_effect_and_no_stream_drops(self, server, remount, gold, free, url):
+        keys = {"gold": KEYS["gold"], "new": "key-new-4"}
+        tenants = {"gold": {"max_running": 1}, "new": {"tokens_per_minute": 30}}
+        slo = {"ttft_ms": 9000, "tpot_ms": 900}
+        with complete(free, **ENDLESS) as stream, ThreadPoolExecutor() as threads:
+            remount(keys=keys, tenants=tenants, slo=slo, chunk_size=256)
+            with pytest.raises(openai.AuthenticationError):
+                complete(free)
+            assert engine(url)["running"] == 1 and next(stream).choices
+            assert set(engine(url)["tenants"]) == {"*", "gold", "new"}
+            assert 'ttft_ms="9000.0"' in httpx.get(f"{url}/metrics").text
+            assert "need a restart to take effect: ascend_scheduler_config.chunk_size." in (
+                (server[2] / "log").read_text()
+            )
+            stream.close()
+
+            with complete(gold, **ENDLESS):
+                second = threads.submit(complete, gold)
+                wait_for(lambda: engine(url)["waiting"].get("tenant_quota"))
+            assert second.result().choices
+
+        new = client_for(url, keys["new"]).with_raw_response
+        first = complete(new, prompt=[5] * 29, max_tokens=1)
+        assert first.headers["x-ratelimit-limit-tokens"] == "30"
+        with pytest.raises(openai.RateLimitError) as refusal:
+            complete(new, prompt=[5] * 29, max_tokens=1)
+        assert 0 < int(refusal.value.response.headers["Retry-After"]) <= 60
+
+    def test_bad_files_leave_the_old_settings(self, server, remount, gold, url):
+        before = reloads(url, "failed")
+        remount(keys={}, tenants={"gold": {"max_runing": 1}})
+        assert reloads(url, "failed") == before + 2
+        assert metric(url, "ascend_serving:reload_failed") == 1
+        assert complete(gold).choices and set(engine(url)["tenants"]) == {"*", *TENANTS}
+        assert httpx.get(f"{url}/v1/models").status_code == 401
+        log = (server[2] / "log").read_text()
+        assert "old settings stay in force" in log and "Did you mean max_running?" in log
+
+    def test_sighup_reloads_and_ends_no_process(self, server, gold, url):
+        first = psutil.Process(server[1].pid)
+        (api,) = first.children()
+        before = reloads(url, "ok")
+        for process in (first, *api.children(recursive=True)):
+            process.send_signal(signal.SIGHUP)
+        wait_for(lambda: reloads(url, "ok") == before + 2)
+        assert complete(gold).choices
 
     def test_the_most_claims_allowed_do_not_lose_the_tenant(self, free, url):
         def ended():
@@ -235,22 +334,17 @@ class TestWithKeys:
 
 
 def test_wfq_lets_a_quiet_user_past_a_flood(tmp_path):
-    flags = [
-        "--scheduling-policy",
-        "wfq",
-        "--priority-weights",
-        "user_a:3,user_b:1",
-        "--max-num-seqs",
-        "1",
-    ]
-    with serving([*SERVE, *flags], tmp_path / "log") as url, ThreadPoolExecutor(32) as threads:
+    command = [sys.executable, "-m", "ascend_serving", "serve", write_tiny_model(tmp_path), *FLAGS]
+    command += ["--scheduling-policy", "wfq", "--priority-weights", "user_a:3,user_b:1"]
+    command += ["--max-num-seqs=1", "--max-model-len=32768"]
+    with serving(command, tmp_path / "log") as url, ThreadPoolExecutor(32) as threads:
         client = client_for(url, "none")
 
         def ended(**who):
-            complete(client, max_tokens=8, temperature=0, **who)
+            complete(client, max_tokens=32, extra_body={"ignore_eos": True}, **who)
             return time.monotonic()
 
-        with complete(client, user="user_a", **ENDLESS):
+        with complete(client, user="user_a", **ENDLESS | {"max_tokens": 30_000}):
             flood = [threads.submit(ended, user="user_a") for _ in range(20)]
             wait_for(lambda: waiting(url) == 20)
             header = {"x-gateway-inference-fairness-id": "user_b"}

@@ -14,12 +14,11 @@ from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.request import Request, RequestStatus
 
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.launch import Launch
 from ascend_serving.engine.compat.scheduler import hooked_scheduler
 from ascend_serving.engine.kv.cache import make_cache
 from ascend_serving.engine.kv.pins import Pins
 from ascend_serving.engine.launch.resolved import launch_of
-from ascend_serving.engine.scheduling import status
+from ascend_serving.engine.scheduling import reconfigure, status
 from ascend_serving.engine.scheduling.limits import describe_engine
 from ascend_serving.engine.scheduling.translate import keys_of, make_job, refusal_output
 from ascend_serving.engine.scheduling.view import View
@@ -27,9 +26,11 @@ from ascend_serving.engine.scheduling.waiting import WaitingQueue
 from ascend_serving.scheduler.admission.seats import cheapest_to_lose
 from ascend_serving.scheduler.job import Job
 from ascend_serving.scheduler.policy import Plan, Policy
+from ascend_serving.scheduler.settings import Settings
 
 HookedScheduler: Any = hooked_scheduler()
 status.install()
+reconfigure.install()
 _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 
 
@@ -60,10 +61,9 @@ class AscendScheduler(HookedScheduler):
         self._warm_up: Request | None = None
         self._last_scheduled = time.monotonic()
 
-    def reconfigure(self, launch: Launch) -> None:
-        assert launch.policy
-        self.planner.reconfigure(launch.policy)
-        self.cache.reconfigure(launch.policy)
+    def reconfigure(self, settings: Settings) -> None:
+        self.planner.reconfigure(settings)
+        self.cache.reconfigure(settings)
 
     def has_requests(self) -> bool:
         if request := self.pins.next_request():

@@ -16,7 +16,7 @@ def install() -> None:
 
 def _reconfigure(core: Any, settings: dict[str, Any]) -> None:
     """The engine runs this between two steps."""
-    core.scheduler.planner.reconfigure(msgspec.convert(settings, Settings))
+    core.scheduler.reconfigure(msgspec.convert(settings, Settings))
 
 
 async def reconfigure_engines(engine_client: Any, settings: Settings) -> None:
