@@ -148,9 +148,10 @@ async def replay(
         duration = clock()
         watching.cancel()
         await scraper.scrape(duration)
+    engine = "emulated" if "emulated" in scraper.switches else "real"
     return Run(
         label=scraper.switches.get("scheduler", model),
-        source=f"real engine at {server.route('')}",
+        source=f"{engine} engine at {server.route('')}",
         rate=trace.rate,
         records=records,
         duration=duration,

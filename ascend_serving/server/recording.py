@@ -1,7 +1,7 @@
 """Count each call's usage for its tenant, and write its lines in the request log."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from http import HTTPStatus
@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from starlette.datastructures import Headers
 from starlette.types import Message, Scope, Send
 
+from ascend_serving.config.api_keys import read_tenant_keys
 from ascend_serving.config.request_log import VERSION, LogLine, Outcome, request_log_path
 from ascend_serving.config.schema import MAX_NAME
-from ascend_serving.engine.inputs.caller import Caller
+from ascend_serving.engine.inputs.caller import Caller, ServiceTier
 from ascend_serving.engine.launch.resolved import launch_of
 from ascend_serving.engine.scheduling.translate import keys_of
 from ascend_serving.scheduler.job import EVERYONE_ELSE
@@ -30,6 +31,7 @@ _REFUSALS: dict[int, str] = {
     HTTPStatus.TOO_MANY_REQUESTS: "rate_limited",
     HTTPStatus.SERVICE_UNAVAILABLE: "unavailable",
 }
+_WITH_TOKENS = (Outcome.COMPLETED, Outcome.CANCELLED)
 _current: ContextVar["_Call"] = ContextVar("recorded call")
 
 sequences.install()
@@ -47,12 +49,13 @@ class Recorder:
         path = request_log_path()
         self.log = LogWriter(path) if path else None
         # A rate is known only from a series' second sample, so these start at 0.
-        for tenant in (EVERYONE_ELSE, *self.listed_tenants()):
+        for tenant in (EVERYONE_ELSE, *self.listed_tenants(), *read_tenant_keys().values()):
             for counter in (metrics.REQUESTS, *metrics.TOKENS.values()):
-                counter.labels(tenant, Outcome.COMPLETED.value)
+                for outcome in _WITH_TOKENS:
+                    counter.labels(tenant, outcome.value)
             metrics.REFUSALS.labels(tenant, _REFUSALS[HTTPStatus.TOO_MANY_REQUESTS])
 
-    def listed_tenants(self) -> Any:
+    def listed_tenants(self) -> Collection[str]:
         launch = launch_of(self._client.vllm_config)
         return launch.policy.tenants if launch and launch.policy else ()
 
@@ -119,7 +122,7 @@ class _Call:
                 "id": _printable(request.external_req_id),
                 "session": session and session_hash(session),
                 "priority": request.priority,
-                "background": bool(keys.background),
+                "background": keys.background or self._caller.tier is ServiceTier.FLEX,
                 "max_tokens": request.sampling_params and request.sampling_params.max_tokens,
                 "hash_ids": prefix_hashes(request),
             }
@@ -165,7 +168,7 @@ class _Call:
         metrics.REQUESTS.labels(label, outcome.value).inc()
         if refusal:
             metrics.REFUSALS.labels(label, refusal).inc()
-        if outcome in (Outcome.COMPLETED, Outcome.CANCELLED):
+        if outcome in _WITH_TOKENS:
             usage = _computed(choices)
             if outcome is Outcome.COMPLETED:
                 usage = as_reported(self._usage_body, usage, self._recorder.reports_cached)

@@ -31,7 +31,8 @@ def blocks(language):
 def launch_lines():
     for block in blocks("bash"):
         for command in re.split(r"\n(?=\S)", block.replace("\\\n", "")):
-            if re.match("ascend-serving (serve|check) ", command):
+            # The walk-through's lines need its files, and its own test runs them.
+            if re.match("ascend-serving (serve|check) (?!.*@serving.yaml)", command):
                 words = shlex.split(command.replace("--device npu", ""), comments=True)
                 yield words[3:]
     for block in blocks("yaml"):

@@ -17,7 +17,7 @@ from vllm.v1.engine.output_processor import OutputProcessor
 
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.request_log import VARIABLE, LogLine, check_request_log
-from ascend_serving.engine.inputs.caller import Caller
+from ascend_serving.engine.inputs.caller import Caller, ServiceTier
 from ascend_serving.engine.scheduling.translate import refusal_output
 from ascend_serving.scheduler.admission.overload import Refusal
 from ascend_serving.server import log_writer
@@ -137,11 +137,11 @@ def test_a_dead_engine_fails_what_it_held(server):
 
 def test_a_name_that_a_client_chose_is_no_label_and_spoils_no_line(server):
     before = counted("usage_requests", tenant="*", outcome="completed")
-    with server.call(200, Caller("张\n\ud800", session="my secret")):
+    with server.call(200, Caller("张\n\ud800", session="my secret", tier=ServiceTier.FLEX)):
         server.start("a")
         server.emit("a", 1, FinishReason.STOP)
-    ((tenant, session),) = server.lines("tenant", "session")
-    assert tenant == "张\ufffd\ufffd" and int(session, 16)
+    ((tenant, session, background),) = server.lines("tenant", "session", "background")
+    assert tenant == "张\ufffd\ufffd" and int(session, 16) and background
     assert counted("usage_requests", tenant="*", outcome="completed") == before + 1
 
 
