@@ -9,83 +9,95 @@ import argparse
 import math
 import statistics
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ascend_serving.bench.page import capacity_figure
+from ascend_serving.bench.charts import capacity_figure
 from ascend_serving.bench.replica import Replica
-from ascend_serving.bench.report import Report
 from ascend_serving.bench.simulate import Simulation
 from ascend_serving.bench.trace import Trace
+from benchmarks import tuning
 from benchmarks.conditions import hard_conditions, never_worse, random_condition
-from benchmarks.workloads import BUDGETS, WORKLOADS, Workload, load, say
+from benchmarks.runs import Figures
+from benchmarks.workloads import WORKLOADS, Workload, load, say
+
+# Where each search for our capacity starts, as a multiple of vLLM's. A poor guess costs only time.
+LIKELY = {"conv": (1.1, 1.37, 1.08), "code": (1.65, 2.2, 1.3), "mooncake": (1.35, 1.9, 1.3)}
 
 
-def compare_capacity(work: Workload, share: float, bounded: bool = True) -> float:
-    budget, base = work.baseline(share)
+def compare_capacity(work: Workload, share: float, likely: float, bounded: bool = True) -> float:
+    line, base = work.baseline(share)
     replica, name = work.ours(bounded=bounded), "ours" if bounded else "ours, with no bound"
-    ours = work.capacity(replica, share, base * 1.3 or work.guess)
+    ours = work.capacity(replica, share, base * likely or work.guess)
     if not base or not ours:
         say(work, f"at {share:.0%}: vLLM {base:.3f}/s, {name} {ours:.3f}/s")
         return math.nan
-    say(work, f"at {share:.0%}: vLLM (budget {budget}) {work.describe(work.vllm(budget), base)}")
+    flags = " ".join(tuning.flags(line))
+    say(work, f"at {share:.0%}: vLLM with {flags} {work.describe(work.tuned(line), base)}")
     say(work, f"at {share:.0%}: {name} {work.describe(replica, ours)} = {ours / base:.2f}x")
     return ours / base
 
 
 def bounded(work: Workload) -> float:
-    return compare_capacity(work, 0.9)
+    return compare_capacity(work, 0.9, LIKELY[work.name][0])
 
 
 def lifted(work: Workload) -> float:
-    return compare_capacity(work, 0.9, bounded=False)
+    return compare_capacity(work, 0.9, LIKELY[work.name][1], bounded=False)
 
 
 def strict(work: Workload) -> None:
     if not work.caching:
-        compare_capacity(work, 0.99)
+        compare_capacity(work, 0.99, LIKELY[work.name][2])
 
 
 def overload(work: Workload) -> None:
-    budget, base = work.baseline(0.9)
-    for factor in (1, 1.1, 1.2, 1.4, 1.7, 2):
-        work.report(work.vllm(budget), base * factor)
-    stock = [report for report in work.runs.values() if report.label == "vllm"]
-    peak = max(report.attainment * (report.rate or 0) for report in stock)
+    line, base = work.baseline(0.9)
+    stock = [work.report(work.tuned(line), base * factor) for factor in (1, 1.1, 1.2, 1.4, 1.7, 2)]
     ours, theirs = (work.report(replica, 2 * base) for replica in (work.ours(), work.vllm(2048)))
+    peak = max(report.attainment * report.rate for report in (*stock, theirs))
     say(
         work,
         f"overload: goodput while requests arrive {ours.attainment * 2 * base / peak:.2f}x vLLM's "
-        f"peak, {ours.completed} of {ours.requests} finish, worst wait "
-        f"{ours.ttft_ms.max / 1e3:.0f} s to vLLM's {theirs.ttft_ms.max / 1e3:.0f}",
+        f"peak, {ours.completed} of {ours.requests} finish, worst wait {ours.wait_s:.0f} s to "
+        f"vLLM's {theirs.wait_s:.0f}",
     )
 
 
-def at_once(work: Workload, kv_share: float) -> tuple[Report, Report, Report]:
-    stock = [work.report(work.vllm(budget, kv_share=kv_share), math.inf) for budget in BUDGETS]
-    best = max(stock, key=lambda report: report.total_tokens_per_s)
-    plain, timed = (
-        work.report(work.ours(slo=slo, kv_share=kv_share), math.inf) for slo in (False, True)
+def best_at_once(work: Workload, kv_share: float) -> tuple[str, Figures]:
+    def report(line: tuning.Line) -> Figures:
+        return work.report(work.tuned(line, kv_share=kv_share), math.inf)
+
+    line, _ = tuning.best_line(
+        {tuning.BUDGET: 2048},
+        partial(tuning.for_throughput, caching=work.caching),
+        lambda line, _: report(line).total_tokens_per_s,
     )
-    return best, plain, timed
+    return " ".join(tuning.flags(line)), report(line)
+
+
+def at_once(work: Workload, kv_share: float) -> None:
+    flags, best = best_at_once(work, kv_share)
+    for slo in (False, True):
+        report = work.report(work.ours(slo=slo, kv_share=kv_share), math.inf)
+        say(
+            work,
+            f"all at once, {kv_share:.0%} of the KV, {'an' if slo else 'no'} slo: "
+            f"{report.total_tokens_per_s / best.total_tokens_per_s:.3f}x against {flags}, "
+            f"{report.preemptions} preemptions to {best.preemptions}, "
+            f"{report.completed} to {best.completed} finish",
+        )
 
 
 def throughput(work: Workload) -> None:
-    best, plain, timed = (report.total_tokens_per_s for report in at_once(work, 1))
-    say(work, f"all at once: {plain / best:.3f}x with no slo, {timed / best:.3f}x with one")
+    at_once(work, 1)
 
 
 def memory(work: Workload) -> None:
-    best, *ours = at_once(work, 0.2)
-    for name, report in zip(("no slo", "slo"), ours, strict=True):
-        say(
-            work,
-            f"a fifth of the KV, {name}: {report.preemptions} preemptions to vLLM's "
-            f"{best.preemptions}, {report.total_tokens_per_s / best.total_tokens_per_s:.3f}x "
-            f"throughput, {report.completed} to {best.completed} finish",
-        )
+    at_once(work, 0.2)
 
 
 def gaps(work: Workload) -> None:
@@ -155,12 +167,12 @@ def slowdown(work: Workload) -> None:
 def plot(works: list[Workload], path: Path) -> None:
     panels = {}
     for work in works:
-        budget, base = work.baseline(0.9)
+        line, base = work.baseline(0.9)
         panels[f"{work.name}, {work.profile.name}"] = [
             work.report(replica, base * factor).model_copy(update={"label": label})
             for label, replica in (
                 ("ascend-serving", work.ours()),
-                (f"vLLM, budget {budget}", work.vllm(budget)),
+                ("vLLM at its best", work.tuned(line)),
             )
             for factor in (0.5, 1, 1.2, 1.4, 1.7, 2)
         ]
@@ -176,7 +188,7 @@ def main() -> None:
     add("--only", default=",".join([*(s.__name__ for s in sections), "conditions", "sweep"]))
     add("--workloads", default=",".join(WORKLOADS))
     add("--skip", type=int, default=0, help="use a later part of each trace")
-    add("--seeds", type=int, nargs=2, default=(0, 100), help="the sweep's first, and its end")
+    add("--seeds", type=int, nargs=2, default=(0, 40), help="the sweep's first, and its end")
     add("--plot", type=Path, help="write the capacity plot here")
     options = parser.parse_args()
     only, folder, kernels = options.only.split(","), options.folder, options.kernels

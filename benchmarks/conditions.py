@@ -9,32 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from ascend_serving.bench.capacity import worst_wait
 from ascend_serving.bench.profile import Profile, read_profile
-from ascend_serving.bench.replica import Replica
-from ascend_serving.bench.run import Outcome, Run
 from ascend_serving.bench.simulate import Simulation
 from ascend_serving.bench.trace import Trace
 from ascend_serving.config.classes import MAX_TTFT_FACTOR
 from ascend_serving.scheduler.cost.model import Work
 from ascend_serving.scheduler.job import Target
 from benchmarks.kernel_device import read_kernel_device
+from benchmarks.runs import Figures
 from benchmarks.workloads import Workload, load
+from tests.support.harness import DEVICES
 
 BASELINES = (512, 2048)
-EXPERTS = {"floor_ms": 1, "base_ms": 12, "token_us": 45, "tile": 1, "context_ns": 30}
-VARIANTS: dict[str, dict[str, Any]] = {
-    "eager": {"prefill_floor_ms": 80},
-    "experts": EXPERTS | {"experts_ms": 30, "prefill_floor_ms": 70},
-    "noisy": {"noise": 0.25, "stall_share": 0.01, "stall_ms": 300},
-    "stepped": {"token_us": 0, "token_steps_ms": {96: 10, 320: 24, 700: 52, 1500: 105}},
-    "small": {"kv_tokens": 50_000},
-}
 
 
 def devices(kernels: Path | None) -> dict[str, Profile]:
     found = {name: read_profile(name) for name in ("8b-910b", "32b-4x910b", "8b-h100")}
-    found |= {name: found["8b-910b"].model_copy(update=v) for name, v in VARIANTS.items()}
+    found |= {name: profile for name, profile in DEVICES.items() if name != "dense"}
+    found["small"] = DEVICES["dense"].model_copy(update={"kv_tokens": 50_000})
     return found | ({"kernels": read_kernel_device(kernels)} if kernels else {})
 
 
@@ -47,28 +39,6 @@ def made_up(count: int, prompt: int, output: int, seed: int = 0, burst: float = 
     return Trace(arrivals - arrivals[0], prompts.astype(np.int64), outputs.astype(np.int64))
 
 
-@dataclass(frozen=True)
-class Figures:
-    attainment: float
-    throughput: float
-    latency: float
-    wait: float
-    preemptions: int
-
-    @classmethod
-    def of(cls, run: Run, target: Target) -> "Figures":
-        done = [record for record in run.records if record.outcome is Outcome.COMPLETED]
-        assert len(done) == len(run.records), "a request did not finish"
-        latency = np.mean([record.token_times[-1] - record.arrival for record in done])
-        return cls(
-            run.attainment(target),
-            len(done) / run.duration,
-            float(latency),
-            worst_wait(run),
-            run.preemptions or 0,
-        )
-
-
 @dataclass
 class Condition:
     name: str
@@ -77,8 +47,7 @@ class Condition:
     options: dict[str, Any] = field(default_factory=dict)  # for `Workload.ours`
     every_twentieth: dict[str, float] = field(default_factory=dict)  # asks for these targets
 
-    def figures(self, replica: Replica | None = None) -> Figures:
-        """Ours, unless another replica is given."""
+    def ours(self) -> Figures:
         asks = self.every_twentieth
 
         class Asking(Simulation):
@@ -88,25 +57,26 @@ class Condition:
                 return request
 
         trace = self.work.trace.at_rate(self.rate)
-        run = Asking(trace, replica or self.work.ours(**self.options)).run()
+        run = Asking(trace, self.work.ours(**self.options)).run()
         return Figures.of(run, self.work.target)
 
     def judge(self) -> tuple[str, list[str]]:
         """A line of figures, and the rules that ours breaks."""
-        ours = self.figures()
-        small, large = stock = [self.figures(self.work.vllm(budget)) for budget in BASELINES]
+        ours, work = self.ours(), self.work
+        small, large = stock = [work.report(work.vllm(budget), self.rate) for budget in BASELINES]
+        assert all(each.completed == each.requests for each in (ours, *stock))
         best = max(each.attainment for each in stock)
-        throughput = ours.throughput / max(each.throughput for each in stock)
-        latency, wait = ours.latency / large.latency, min(small.wait, large.wait)
+        throughput = ours.requests_per_s / max(each.requests_per_s for each in stock)
+        latency, wait = ours.latency_s / large.latency_s, min(small.wait_s, large.wait_s)
         rules = {
             "share": ours.attainment >= best - 0.02,
             "throughput": throughput >= 0.9,
             "latency": latency <= 1.25,
-            "wait": ours.wait <= max(MAX_TTFT_FACTOR * self.work.target.ttft, 2 * wait),
+            "wait": ours.wait_s <= max(MAX_TTFT_FACTOR * self.work.target.ttft, 2 * wait),
         }
         line = (
             f"{self.name}: {ours.attainment:.1%} to vLLM's {best:.1%}, throughput "
-            f"{throughput:.2f}x, mean latency {latency:.2f}x, worst wait {ours.wait:.1f} s to "
+            f"{throughput:.2f}x, mean latency {latency:.2f}x, worst wait {ours.wait_s:.1f} s to "
             f"{wait:.1f}"
         )
         return line, [rule for rule, holds in rules.items() if not holds]
@@ -150,12 +120,11 @@ def random_condition(seed: int, folder: Path, kernels: Path | None) -> Condition
     work = Workload(kind, trace, profile, Target(round(ttft, 1), round(tpot, 3)), False, 0)
 
     # vLLM's capacity to within a fifth. Where it has none, a load is a part of its raw throughput.
-    raw = len(trace) / work.run(work.vllm(2048), math.inf).duration
+    raw = work.report(work.vllm(2048), math.inf).requests_per_s
     low, high = raw / 6, raw
     for _ in range(3):
         middle = math.sqrt(low * high)
-        runs = (work.run(work.vllm(budget), middle) for budget in BASELINES)
-        passes = any(run.attainment(work.target) >= 0.9 for run in runs)
+        passes = any(work.passes(work.vllm(budget), 0.9, middle) for budget in BASELINES)
         low, high = (middle, high) if passes else (low, middle)
     load_factor = rng.choice([0.2, 0.5, 0.8, 1, 1.2, 1.5, 2])
     name = f"seed {seed}, {kind} on {device}, {ttft:.1f} s and {tpot * 1e3:.0f} ms, {load_factor}x"

@@ -1,9 +1,9 @@
-"""The simulated benchmarks' workloads, and vLLM's scheduler at its best budget for each."""
+"""The simulated benchmarks' workloads, and vLLM's scheduler at its best for each."""
 
 import json
 import math
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +14,19 @@ prepare_for_reading()
 from ascend_serving.bench.capacity import highest_rate  # noqa: E402
 from ascend_serving.bench.profile import Profile, read_profile  # noqa: E402
 from ascend_serving.bench.replica import Replica, make_replica  # noqa: E402
-from ascend_serving.bench.report import Report, make_report  # noqa: E402
 from ascend_serving.bench.run import Run  # noqa: E402
 from ascend_serving.bench.simulate import Simulation  # noqa: E402
 from ascend_serving.bench.trace import Trace  # noqa: E402
 from ascend_serving.bench.trace_file import read_trace  # noqa: E402
 from ascend_serving.scheduler.job import Target  # noqa: E402
+from benchmarks import tuning  # noqa: E402
+from benchmarks.runs import Figures, figures  # noqa: E402
 
-BUDGETS = (512, 768, 1024, 384, 256, 1536, 2048, 4096, 8192)
 NO_QUEUE_LIMITS = {"max_queued_requests": 10**9, "max_queued_tokens": 10**12, "max_wait_ms": 1e12}
 WORKLOADS = {
-    "conv": ("azure2023_conv.csv", 1500, "8b-910b", Target(2, 0.05), False, 6.0),
-    "code": ("azure2023_code.csv", 1500, "8b-910b", Target(3, 0.05), False, 0.5),
-    "mooncake": ("mooncake_conversation.jsonl", 400, "8b-h100", Target(5, 0.05), True, 0.6),
+    "conv": ("azure2023_conv.csv", 1500, "8b-910b", Target(2, 0.05), False, 5.4, 384),
+    "code": ("azure2023_code.csv", 1500, "8b-910b", Target(3, 0.05), False, 0.48, 512),
+    "mooncake": ("mooncake_conversation.jsonl", 400, "8b-h100", Target(5, 0.05), True, 0.75, 1024),
 }
 _parsed = cache(lambda *line: parse_line(list(line)))
 _read_trace = cache(read_trace)
@@ -39,9 +39,9 @@ class Workload:
     profile: Profile
     target: Target
     caching: bool
+    # The searches for vLLM's best start from this rate and this budget.
     guess: float
-    runs: dict[tuple[str, float], Report] = field(default_factory=dict)
-    baselines: dict[float, tuple[int, float]] = field(default_factory=dict)
+    budget: int = 512
 
     def replica(self, *flags: str, kv_share: float = 1) -> Replica:
         kv_tokens = int(self.profile.kv_tokens * kv_share)
@@ -73,36 +73,35 @@ class Workload:
     def run(self, replica: Replica, rate: float) -> Run:
         return Simulation(self.trace.at_rate(rate), replica).run()
 
-    def report(self, replica: Replica, rate: float) -> Report:
-        key = (f"{replica.switches}{replica.profile.kv_tokens}", rate)
-        if key not in self.runs:
-            self.runs[key] = make_report(self.run(replica, rate), self.target)
-        return self.runs[key]
+    def report(self, replica: Replica, rate: float, share: float = 0) -> Figures | None:
+        """None only if fewer than `share` of the requests are within target."""
+        return figures(self.trace.at_rate(rate), replica, self.target, share)
+
+    def passes(self, replica: Replica, share: float, rate: float) -> bool:
+        """A rate at which somebody waits over the replica's own `max_ttft_ms` does not."""
+        report = self.report(replica, rate, share)
+        longest = replica.switches.get("max_ttft_ms", math.inf)
+        return bool(report and report.attainment >= share and report.ttft_ms.max <= longest)
 
     def capacity(self, replica: Replica, share: float, guess: float) -> float:
-        """A rate at which somebody waits over the replica's own `max_ttft_ms` does not count."""
-        longest = replica.switches.get("max_ttft_ms", math.inf)
+        return highest_rate(partial(self.passes, replica, share), guess, stride=1.035)
 
-        def passes(rate: float) -> bool:
-            report = self.report(replica, rate)
-            return report.attainment >= share and report.ttft_ms.max <= longest
+    def tuned(self, line: tuning.Line, **options: Any) -> Replica:
+        return self.replica(*tuning.flags(line), **options)
 
-        return highest_rate(passes, guess)
+    def baseline(self, share: float) -> tuple[tuning.Line, float]:
+        """vLLM's best line and its capacity. Another is searched only if it beats the best."""
 
-    def baseline(self, share: float) -> tuple[int, float]:
-        """The best budget and its capacity. Another is searched only if it beats the best."""
-        if share not in self.baselines:
-            best = (BUDGETS[0], self.capacity(self.vllm(BUDGETS[0]), share, self.guess))
-            for budget in BUDGETS[1:]:
-                above = best[1] * 1.01 or self.guess
-                if not best[1] or self.report(self.vllm(budget), above).attainment >= share:
-                    rate = self.capacity(self.vllm(budget), share, above)
-                    best = max(best, (budget, rate), key=lambda pair: pair[1])
-            self.baselines[share] = best
-        return self.baselines[share]
+        def capacity(line: tuning.Line, best: float) -> float:
+            replica, rate = self.tuned(line), best * 1.01 or self.guess
+            beaten = best and not self.passes(replica, share, rate)
+            return 0 if beaten else self.capacity(replica, share, rate)
+
+        changes = partial(tuning.for_latency, caching=self.caching)
+        return tuning.best_line({tuning.BUDGET: self.budget}, changes, capacity)
 
     def describe(self, replica: Replica, rate: float) -> str:
-        return f"{rate:.3f}/s (worst wait {self.report(replica, rate).ttft_ms.max / 1e3:.0f} s)"
+        return f"{rate:.3f}/s (worst wait {self.report(replica, rate).wait_s:.0f} s)"
 
 
 def say(work: Workload, text: str) -> None:
