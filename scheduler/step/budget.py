@@ -12,7 +12,7 @@ from .efficiency import NextStep
 from .slack import TPOT_AIM, next_token_due
 
 # Waiting prompts earn this part of the prefill that an engine with no target would give them.
-PREFILL_FLOOR = 0.75
+PREFILL_FLOOR = 0.8
 # Prompts wait for the decodes' sake for at most this part of the TTFT at a stretch, and are owed
 # at most this part of a request's mean latency.
 _PATIENCE = 0.25
