@@ -22,6 +22,7 @@ from vllm.v1.request import Request, RequestStatus
 from ascend_serving.bench.replica import Replica
 from ascend_serving.bench.run import Outcome, Record, Run, hit_rate
 from ascend_serving.bench.trace import Trace
+from ascend_serving.engine.compat import commands
 from ascend_serving.engine.compat.emulation import runner_output
 from ascend_serving.engine.compat.kv import block_hasher
 from ascend_serving.scheduler.cost.model import Work
@@ -55,7 +56,8 @@ class Simulation:
         self._in_flight: deque[Step] = deque()
         self._device_free = 0.0
         self._kv_usage: list[tuple[float, float]] = []
-        self._preemptions = self._idle_steps = 0
+        self._preemptions = self._idle_steps = self._executed_steps = 0
+        self._prefill_interval = commands.prefill_interval(replica.config)
         self._hasher = None
         cache = replica.config.cache_config
         if cache.enable_prefix_caching:
@@ -101,7 +103,7 @@ class Simulation:
             self._give_up()
         depth = 2 if self._replica.config.scheduler_config.async_scheduling else 1
         if self.scheduler.has_requests():
-            self._in_flight.append(self._execute(self.scheduler.schedule()))
+            self._in_flight.append(self._execute(self._schedule()))
             if len(self._in_flight) < depth:
                 return True
         if self._in_flight:
@@ -111,6 +113,11 @@ class Simulation:
         else:
             return False
         return True
+
+    def _schedule(self) -> Any:
+        if self._prefill_interval == 1:
+            return self.scheduler.schedule()
+        return self.scheduler.schedule(self._executed_steps % self._prefill_interval != 0)
 
     def _give_up(self) -> None:
         """vLLM's scheduler spins on a request that has outgrown the KV cache. Its client leaves."""
@@ -178,6 +185,7 @@ class Simulation:
         seconds = self._step_seconds(work) if work.tokens else _IDLE_STEP
         self._device_free = start + seconds
         self._idle_steps = 0 if work.tokens else self._idle_steps + 1
+        self._executed_steps += work.tokens > 0
         for spans in chunks:
             spans.append((start, self._device_free))
         self._preemptions += len(output.preempted_req_ids or ())

@@ -8,6 +8,7 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 from ascend_serving.config.errors import LaunchError
+from ascend_serving.config.model_source import MODELSCOPE, prepare_modelscope
 
 _OBJECTS_PER_COLLECTION = 100_000
 OLD_FLAGS: dict[str, dict[str, Any]] = {
@@ -16,7 +17,7 @@ OLD_FLAGS: dict[str, dict[str, Any]] = {
     "--num-scheduler-steps": {"type": int},
     "--priority-weights": {"metavar": "NAME:WEIGHT,..."},
 }
-NO_MODEL = "No model is named. Give its folder or its Hugging Face name first."
+NO_MODEL = "No model is named. Give its folder or its name on the hub first."
 LINE_HELP = """\
 Every `vllm serve` flag is accepted; --help=all lists them, and --help=WORD searches them.
 Our settings go in --additional-config, as JSON, @FILE (JSON or YAML) or @PRESET:
@@ -51,6 +52,7 @@ def split_options(
 
 def prepare_environment(on_npu: bool) -> None:
     """Make vLLM load the right plugins. Call this before importing it."""
+    prepare_modelscope()
     points = [
         point
         for group in ("vllm.general_plugins", "vllm.platform_plugins")
@@ -77,6 +79,12 @@ def prepare_for_reading() -> None:
     # Importing vLLM makes a million objects, and each full collection, or the exit, walks them all.
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     atexit.register(gc.freeze)
+
+
+def prepare_for_simulating() -> None:
+    """A simulation reads no model, so it needs no hub's client."""
+    os.environ.pop(MODELSCOPE, None)
+    prepare_for_reading()
 
 
 def parse_line(line: list[str], **defaults: int) -> argparse.Namespace:

@@ -13,7 +13,7 @@ from ascend_serving.cli import workload
 from ascend_serving.cli.flags import (
     command_parser,
     parse_simulated_line,
-    prepare_for_reading,
+    prepare_for_simulating,
     split_options,
 )
 from ascend_serving.cli.quick_check import refuse_flags_quickly
@@ -22,7 +22,6 @@ from ascend_serving.errors import UserError
 
 if TYPE_CHECKING:
     from ascend_serving.bench.planning.result import Plan
-    from ascend_serving.bench.planning.sample import Sample
     from ascend_serving.bench.planning.sizing import Sizing
     from ascend_serving.bench.profile import Profile
     from ascend_serving.bench.trace import Trace
@@ -33,7 +32,7 @@ _LEAST_REQUESTS = 20
 _NOT_GIVEN = 0
 # A sweep's tight, middle and loose targets, as multiples of what an idle device does.
 _TTFT_FACTORS, _TPOT_FACTORS = (2, 5, 15), (1.5, 3, 6)
-_STEEP_PEAK = 10
+_SWEEP_REQUESTS = 5000
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -42,7 +41,8 @@ def _parser() -> argparse.ArgumentParser:
         "[TRACE]... [--profile P]... [--ttft-ms MS] [--tpot-ms MS] [options] [launch flags]",
         "Find, by simulation, the rate that one replica holds within a target, under our\n"
         "scheduler and under vLLM's at its best. With no target, it tries several.\n"
-        "It simulates the trace's busiest part, or with --requests N the first N requests.",
+        "It simulates a sample of the trace's busiest hour, or with\n"
+        "--requests N all of the first N requests.",
     )
     add = parser.add_argument
     add(
@@ -53,6 +53,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--rate", type=workload.positive, help="requests a second to carry (default: the trace's)")
     add("--attainment", type=workload.positive, default=0.9, metavar="SHARE", help="default: 0.9")
+    add(
+        "--max-ttft-ms",
+        type=workload.positive,
+        metavar="MS",
+        help="the longest wait, which must hold even in the worst burst",
+    )
     add("--model", default="MODEL", help="the model to name in the launch line")
     add("--json", action="store_true", help="print the result as JSON")
     add("--html", type=workload.writable, metavar="FILE", help="write one self-contained page")
@@ -74,7 +80,7 @@ def run(argv: list[str]) -> int:
     trace = workload.load_trace(names, options, _SYNTHETIC_REQUESTS)
     _require_enough(trace, options)
     _progress("Loading vLLM")
-    prepare_for_reading()
+    prepare_for_simulating()
     line = parse_simulated_line(
         flags, tensor_parallel_size=_NOT_GIVEN, data_parallel_size=_NOT_GIVEN
     )
@@ -105,24 +111,36 @@ def _sizings(
     trace: "Trace", profiles: list["Profile"], line: argparse.Namespace, options: argparse.Namespace
 ) -> list["Sizing"]:
     """One for each profile and target."""
-    from ascend_serving.bench.planning.sample import with_large_blocks
-    from ascend_serving.bench.planning.sizing import Sizing
+    from ascend_serving.bench.planning.sample import (
+        Part,
+        busiest_hour,
+        sample_size,
+        take_sample,
+        with_large_blocks,
+    )
+    from ascend_serving.bench.planning.sizing import Sizing, settings_of
     from ascend_serving.bench.replica import make_replica
 
     keys = _scheduler_keys(line)
     trace = _foreground(trace, keys, options)
     options.rate = options.rate or trace.rate
-    samples = _samples(trace, profiles, options)
-    targets = _targets(samples, profiles, keys, options)
+    trace = _timed(trace, options)
+    size = options.requests or sample_size(trace)
+    whole = Part(trace, 0, 1) if options.requests else busiest_hour(trace, profiles[0])
+    targets = _targets(whole.trace, profiles, keys, options)
+    longest = options.max_ttft_ms or (keys.slo and keys.slo.max_ttft_ms)
+    share, strict = options.attainment, bool(longest)
     count, sizings = len(profiles) * len(targets), []
-    for profile, sample in zip(profiles, samples, strict=True):
+    for profile in profiles:
         for target in targets:
             own = copy.copy(line)
-            own.additional_config = _with_target(line, *target)
-            replica = make_replica(own, with_large_blocks(profile, sample.trace))
+            own.additional_config = _with_target(line, *target, longest)
+            replica = make_replica(own, with_large_blocks(profile, trace))
+            slo = settings_of(replica).target
+            sample = take_sample(whole, profile, slo, share, size)
             place = f"Plan {len(sizings) + 1} of {count}: " if count > 1 else ""
             say = partial(lambda place, text: _progress(place + text), place)
-            sizings.append(Sizing(sample, own, replica, options.attainment, options.seed, say))
+            sizings.append(Sizing(sample, own, replica, share, strict, options.seed, say))
     workload.show_warnings(*(sizing.replica for sizing in sizings))
     return sizings
 
@@ -158,31 +176,19 @@ def _foreground(trace: "Trace", keys: "SchedulerKeys", options: argparse.Namespa
     return kept
 
 
-def _samples(
-    trace: "Trace", profiles: list["Profile"], options: argparse.Namespace
-) -> list["Sample"]:
-    from ascend_serving.bench.planning.sample import busiest_part, sample_size
-
+def _timed(trace: "Trace", options: argparse.Namespace) -> "Trace":
     if trace.rate == math.inf:
-        trace = trace.at_rate(options.rate)
+        return trace.at_rate(options.rate)
     if (trace.arrivals[1:] == trace.arrivals[:-1]).mean() > 0.5:
         workload.warn(
             "most requests share a timestamp, and so arrive at once. If the trace's clock is "
             "merely coarse, give --spread."
         )
-    size = options.requests or sample_size(trace)
-    samples = [busiest_part(trace, profile, size) for profile in profiles]
-    if (peak := samples[0]).peak_factor > _STEEP_PEAK:
-        workload.warn(
-            f"the plan is for a peak of {peak.peak_factor:.0f} times the mean rate, "
-            f"{peak.start:,.0f} s into the trace. If that is batch work, make its tenant "
-            '"background": true, or choose another part with --skip and --requests.'
-        )
-    return samples
+    return trace
 
 
 def _targets(
-    samples: list["Sample"],
+    trace: "Trace",
     profiles: list["Profile"],
     keys: "SchedulerKeys",
     options: argparse.Namespace,
@@ -190,26 +196,27 @@ def _targets(
     """A TTFT or TPOT that is not given is swept, with the other at its middle value."""
     from ascend_serving.bench.planning.arithmetic import alone, round_up_ms
 
-    best = [
-        alone(sample.trace, profile).best_target(options.attainment)
-        for sample, profile in zip(samples, profiles, strict=True)
-    ]
+    first = trace.window(0, _SWEEP_REQUESTS)
+    best = [alone(first, profile).best_target(options.attainment) for profile in profiles]
 
     def values(name: str, factors: tuple[float, ...]) -> list[float]:
         given = getattr(options, f"{name}_ms") or getattr(keys.slo, f"{name}_ms", None)
         least = max(getattr(target, name) for target in best)
-        return [given or round_up_ms(least * factor) for factor in factors]
+        most = options.max_ttft_ms or math.inf
+        return [given or min(most, round_up_ms(least * factor)) for factor in factors]
 
     ttfts, tpots = values("ttft", _TTFT_FACTORS), values("tpot", _TPOT_FACTORS)
     return sorted({(ttft, tpots[1]) for ttft in ttfts} | {(ttfts[1], tpot) for tpot in tpots})
 
 
-def _with_target(line: argparse.Namespace, ttft_ms: float, tpot_ms: float) -> dict[str, Any]:
+def _with_target(
+    line: argparse.Namespace, ttft_ms: float, tpot_ms: float, max_ttft_ms: float | None
+) -> dict[str, Any]:
     from ascend_serving.config.schema import SCHEDULER
 
     keys = dict(line.additional_config.get(SCHEDULER) or {})
-    target = {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms}
-    whole = {name: int(ms) if ms % 1 == 0 else ms for name, ms in target.items()}
+    target = {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms, "max_ttft_ms": max_ttft_ms}
+    whole = {name: int(ms) if ms % 1 == 0 else ms for name, ms in target.items() if ms}
     keys["slo"] = (keys.get("slo") or {}) | whole
     defaults: dict[str, Any] = {"enabled": True}
     if "enable_chunked_prefill" not in keys:
@@ -255,6 +262,7 @@ def _plans(sizings: list["Sizing"], flags: list[str], options: argparse.Namespac
                 sizing.sample,
                 sizing.target.ttft * 1e3,
                 sizing.target.tpot * 1e3,
+                sizing.target.max_ttft * 1e3,
                 options.attainment,
                 options.rate,
                 ours,
@@ -269,7 +277,7 @@ def _plans(sizings: list["Sizing"], flags: list[str], options: argparse.Namespac
 def _out_of_reach(sizing: "Sizing") -> str | None:
     from ascend_serving.bench.verdict import describe_target
 
-    trace, share, target = sizing.sample.trace, sizing.share, sizing.target
+    trace, share, target = sizing.trace, sizing.share, sizing.target
     longest = sizing.replica.config.model_config.max_model_len
     if (fitting := (trace.prompts + trace.outputs <= longest).mean()) < share:
         return (

@@ -7,6 +7,7 @@ import argparse
 import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from ascend_serving.cli.flags import NO_MODEL, OLD_FLAGS
@@ -37,7 +38,7 @@ def refuse_flags_quickly(line: list[str], parser: argparse.ArgumentParser) -> di
     if any(flag.startswith(f"{_CONFIG}.") for flag in flags):
         return None
     text = flags.get(_CONFIG) or "{}"
-    if text.startswith("@") and os.path.exists(text[1:]) and not os.path.isfile(text[1:]):  # noqa: PTH110, PTH113
+    if text.startswith("@/") and os.access(text[1:], os.F_OK) and not Path(text[1:]).is_file():
         return None  # a pipe can be read only once
     config = read_additional_config(text)
     read_our_keys(without_retired(config))
@@ -47,7 +48,7 @@ def refuse_flags_quickly(line: list[str], parser: argparse.ArgumentParser) -> di
 def refuse_launch_quickly(line: list[str], parser: argparse.ArgumentParser) -> None:
     """Also the model's name, the keys file, and the rules that need no fact of the model."""
     from ascend_serving.config.api_keys import read_tenant_keys
-    from ascend_serving.config.model_source import require_source
+    from ascend_serving.config.model_source import prepare_modelscope, require_folder
 
     flags = _read_flags(line)
     if "--help" in flags:
@@ -55,7 +56,8 @@ def refuse_launch_quickly(line: list[str], parser: argparse.ArgumentParser) -> N
     config = refuse_flags_quickly(line, parser)
     if not line:
         raise LaunchError(NO_MODEL)
-    require_source(flags.get("--model") if line[0].startswith("-") else line[0])
+    prepare_modelscope()
+    require_folder(flags.get("--model") or "" if line[0].startswith("-") else line[0])
     tenants = tuple(dict.fromkeys(read_tenant_keys().values()))
     if config is not None and _is_plain(flags):
         _apply_rules(flags, config, tenants)

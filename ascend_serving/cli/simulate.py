@@ -10,7 +10,7 @@ from ascend_serving.cli import workload
 from ascend_serving.cli.flags import (
     command_parser,
     parse_simulated_line,
-    prepare_for_reading,
+    prepare_for_simulating,
     split_options,
 )
 from ascend_serving.cli.quick_check import refuse_flags_quickly
@@ -91,7 +91,7 @@ def run(argv: list[str]) -> int:
     saved = workload.saved_reports(options)
     profile = read_profile(options.profile)
     trace = workload.load_trace(names, options)
-    prepare_for_reading()
+    prepare_for_simulating()
 
     from ascend_serving.bench.simulate import Simulation
 

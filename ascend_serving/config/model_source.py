@@ -12,17 +12,51 @@ def wants_modelscope() -> bool:
     return os.environ.get(MODELSCOPE, "").strip().lower() in ("1", "true")
 
 
-def require_source(model: str | None) -> None:
-    """The faults that can be seen without asking a hub."""
-    if wants_modelscope() and find_spec("modelscope") is None:
+def prepare_modelscope() -> None:
+    """Call this before importing vLLM, which would fail there without the package."""
+    if not wants_modelscope():
+        return
+    if find_spec("modelscope") is None:
         raise LaunchError(
             f"{MODELSCOPE} is set, but the modelscope package is not installed. Run "
             f"`pip install modelscope`, or unset {MODELSCOPE} and give the model's folder."
         )
-    is_path = model and model.startswith(("/", "./", "../", "~"))
-    if model and is_path and not os.path.exists(model):  # noqa: PTH110, SIM102
-        if not os.environ.get("VLLM_MODEL_REDIRECT_PATH"):
-            raise LaunchError(
-                f"The model {model} cannot be set up: there is no such folder. Check its path, "
-                "and in a container that it is mounted."
-            )
+    os.environ[MODELSCOPE] = "True"  # vLLM 0.23 takes 1 for no
+
+
+def _is_local(model: str) -> bool:
+    return os.access(model, os.F_OK)  # Path.exists raises on a name that is too long
+
+
+def require_folder(model: str) -> None:
+    """A name that is written as a path would otherwise be sent to a hub."""
+    is_path = model.startswith(("/", "./", "../", "~"))
+    if is_path and not _is_local(model) and not os.environ.get("VLLM_MODEL_REDIRECT_PATH"):
+        raise LaunchError(
+            f"The model {model} cannot be set up: there is no such folder. Check its path, and in "
+            "a container that it is mounted."
+        )
+
+
+def json_files_from(model: str, revision: str | None) -> str:
+    """For a name on ModelScope, a folder with its JSON files. Any other model stays as it is.
+
+    Asked for a file that the model lacks, ModelScope's client raises an error that vLLM passes on.
+    """
+    if not wants_modelscope() or _is_local(model):
+        return model
+    from huggingface_hub.constants import HF_HUB_OFFLINE
+    from modelscope.hub.snapshot_download import snapshot_download
+
+    try:
+        return snapshot_download(
+            model, revision=revision, allow_file_pattern=["*.json"], local_files_only=HF_HUB_OFFLINE
+        )
+    except Exception as error:  # its errors differ from release to release
+        cause = str(error).partition("\n")[0].rstrip(".")
+        fix = "Check the name. With no network, set HF_HUB_OFFLINE=1 to use the cached copy"
+        if HF_HUB_OFFLINE:
+            fix = "HF_HUB_OFFLINE allows only a cached copy. Unset it"
+        raise LaunchError(
+            f"ModelScope cannot supply {model}: {cause}. {fix}, or give the model's folder."
+        ) from None

@@ -10,7 +10,13 @@ import pytest
 
 from ascend_serving.bench.planning.coasting import CoastingSimulation
 from ascend_serving.bench.planning.result import Capacity, Plan
-from ascend_serving.bench.planning.sample import Sample, busiest_part
+from ascend_serving.bench.planning.sample import (
+    Part,
+    Sample,
+    busiest_hour,
+    take_sample,
+    worst_burst,
+)
 from ascend_serving.bench.planning.sizing import BUDGETS, Sizing
 from ascend_serving.bench.planning.trial import Goal, Laps, holds
 from ascend_serving.bench.profile import read_profile
@@ -36,6 +42,10 @@ def keep_environment(monkeypatch):
 
 def replica(*flags, **changes):
     return make_replica(parse_simulated_line(list(flags)), PROFILE.model_copy(update=changes))
+
+
+def whole(trace):
+    return Sample(Part(trace, 0, 1), Part(trace, 0, 1))
 
 
 def planned(capsys, words, *more):
@@ -70,13 +80,26 @@ def test_coasting_leaves_a_full_cache_to_the_scheduler():
     assert coasted.duration == pytest.approx(full.duration, rel=0.01)
 
 
-def test_the_sample_is_the_busiest_part_with_its_own_gaps():
-    gaps = np.random.default_rng(0).exponential(np.repeat([1, 0.2, 1], [5000, 300, 5000]))
-    trace = Trace(np.cumsum(gaps) - gaps[0], np.full(len(gaps), 500), np.full(len(gaps), 50))
-    sample = busiest_part(trace, PROFILE, 200)
-    first = np.searchsorted(trace.arrivals, sample.start)
-    assert 5000 <= first <= 5100 and sample.peak_factor == pytest.approx(5, rel=0.2)
-    assert np.diff(sample.trace.arrivals) == pytest.approx(gaps[first + 1 : first + 200])
+def steady_with_a_burst(count, first, length, speed):
+    means = np.repeat([0.5, 0.5 / speed, 0.5], [first, length, count - first - length])
+    gaps = np.random.default_rng(0).exponential(means)
+    return Trace(np.cumsum(gaps) - gaps[0], np.full(count, 1000), np.full(count, 50))
+
+
+def test_a_rare_burst_gives_the_worst_wait_and_is_not_taken_for_typical():
+    trace = steady_with_a_burst(5000, 3000, 100, speed=50)
+    sample = take_sample(Part(trace, 0, 1), PROFILE, TARGET, 0.9, 400)
+    burst = worst_burst(sample, PROFILE, TARGET.tpot, rate=2)
+    typical, worst = np.searchsorted(trace.arrivals, [sample.typical.start, burst.start])
+    assert not 2600 < typical < 3100 and 2700 <= worst <= 3000
+    assert np.diff(burst.trace.arrivals) == pytest.approx(np.diff(trace.arrivals[worst:][:400]))
+
+
+def test_a_long_trace_is_planned_for_its_busiest_hour():
+    trace = steady_with_a_burst(200_000, 90_000, 30_000, speed=3)
+    hour = busiest_hour(trace, PROFILE)
+    assert trace.arrivals[90_000] - 60 < hour.start < trace.arrivals[120_000] - 3540
+    assert hour.factor == pytest.approx(6 / trace.rate, rel=0.03)
 
 
 @pytest.mark.slow
@@ -97,7 +120,7 @@ def test_vllm_gets_its_best_budget_and_both_rates_hold_in_a_full_simulation():
     line = parse_simulated_line(
         ["--additional-config", json.dumps({"ascend_scheduler_config": keys})]
     )
-    sizing = Sizing(Sample(trace, 0, 1), line, make_replica(line, PROFILE), 0.9, 0, print)
+    sizing = Sizing(whole(trace), line, make_replica(line, PROFILE), 0.9, False, 0, print)
     ours, vllm = sizing.ours(), sizing.vllm()
 
     def last_lap(engine, rate):
@@ -160,6 +183,6 @@ def test_background_tenants_are_left_out(capsys):
 def test_the_verdict(ours, vllm, words):
     found = Capacity(ours, 0.9, 19, 64, 512)
     sides = found if ours else None, replace(found, rate=vllm, worst_wait=4) if vllm else None
-    sample = Sample(synthetic(20, 0), 0, 1)
-    verdict = Plan(read_profile("32b-4x910b"), sample, 2000, 50, 0.9, 12, *sides).verdict
+    sample = whole(synthetic(20, 0))
+    verdict = Plan(read_profile("32b-4x910b"), sample, 2000, 50, 20_000, 0.9, 12, *sides).verdict
     assert verdict.startswith(words[0]) and all(part in verdict for part in words)

@@ -1,9 +1,10 @@
 """What arithmetic on a profile says of a trace, before any simulation."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ from ascend_serving.scheduler.job import Target
 
 Seconds = NDArray[np.float64]
 _CHUNK, _BATCH = 2048, 64  # a step large enough to show what one more token costs
+_RANGE, _PRECISION = 300, 1.005
 _ROUND_FIGURES = (1, 1.5, 2, 3, 5, 7, 10)
 
 
@@ -69,22 +71,39 @@ def device_seconds(trace: Trace, profile: Profile) -> tuple[Seconds, Seconds]:
     )
 
 
-def rough_capacity(trace: Trace, profile: Profile, target: Target, share: float) -> float:
-    """Requests a second for a single queue of prompts, served in the time that decodes leave."""
-    prefill, decode = device_seconds(trace, profile)
-    prefill = prefill * (1 - _reused(trace) / trace.prompts)
-    fixed = profile.seconds(Work(decodes=1))
-    usable = max(0.1, 1 - fixed / 2 / target.tpot)
-    # No rate is above one request for each least step, even if the profile makes tokens free.
-    most = usable / max(float(np.mean(prefill + decode)), fixed / _BATCH)
-    for rate in most * 0.9 ** np.arange(1, 30):
-        arrivals = trace.at_rate(rate).arrivals
-        service = prefill / (usable - rate * decode.mean())
-        served = np.cumsum(service)
-        first_tokens = served + np.maximum.accumulate(arrivals - served + service)
-        if np.mean(first_tokens - arrivals <= target.ttft) >= share:
-            break
-    return float(rate)
+class Queue:
+    """A replica as one queue, served in arrival order. It is rough, but costs next to nothing."""
+
+    def __init__(self, trace: Trace, profile: Profile, tpot: float, reuse: bool = False) -> None:
+        prefill, decode = device_seconds(trace, profile)
+        if reuse:
+            prefill = prefill * (1 - _reused(trace) / trace.prompts)
+        least_step = profile.seconds(Work(decodes=1))
+        # About half of the least step is a fixed cost, which is paid once in each TPOT.
+        usable = max(0.1, 1 - least_step / 2 / tpot)
+        self._prefill = prefill / usable
+        self._service = np.maximum(prefill + decode, least_step / _BATCH) / usable
+        self._arrivals = trace.at_rate(1).arrivals
+        self.saturation = 1 / float(self._service.mean())
+
+    def waits(self, rate: float) -> Seconds:
+        """The time before each request's turn."""
+        ahead = np.cumsum(self._service) - self._service - self._arrivals / rate
+        return ahead - np.minimum.accumulate(ahead)
+
+    def capacity(self, ttft: float, share: float) -> float:
+        patience = np.maximum(ttft - self._prefill, ttft / 10)
+        return self._highest(lambda waits: np.mean(waits <= patience) >= share, self.saturation)
+
+    def rate_for_wait(self, longest: float) -> float:
+        return self._highest(lambda waits: waits.max() <= longest, self.saturation * _RANGE)
+
+    def _highest(self, passes: Callable[[Seconds], Any], high: float) -> float:
+        low = self.saturation / _RANGE
+        while high > low * _PRECISION:
+            rate = math.sqrt(low * high)
+            low, high = (rate, high) if passes(self.waits(rate)) else (low, rate)
+        return low
 
 
 def budget_within(budgets: tuple[int, ...], trace: Trace, profile: Profile, tpot: float) -> int:

@@ -77,6 +77,7 @@ class CoastingSimulation(Simulation):
                 context -= request.num_computed_tokens
                 self._complete(request)
         if times:
+            self._executed_steps += len(times)
             for request in running:
                 self._write(request, times)
             _restart_step_timer(self.scheduler, self.now)

@@ -30,6 +30,7 @@ class Plan:
     sample: Sample
     ttft_ms: float
     tpot_ms: float
+    max_ttft_ms: float
     share: float
     rate: float  # to be carried
     ours: Capacity | None
@@ -124,6 +125,12 @@ class Plan:
         notes, sample = [], self.sample
         if self.vllm:
             notes.append(f"vLLM's best --max-num-batched-tokens is {self.vllm.budget}.")
+        if self.ours and self.ours.worst_wait > self.max_ttft_ms / 1e3 and not sample.is_whole:
+            notes.append(
+                f"The worst burst overloads a full replica, so the wait passes max_ttft_ms "
+                f"({seconds(self.max_ttft_ms / 1e3)}). To plan for a wait that holds even there, "
+                "give --max-ttft-ms."
+            )
         if self.one_replica:
             notes.append(
                 f"One replica alone would put {self.one_replica[0]:.0%} within target, and would "
@@ -135,14 +142,18 @@ class Plan:
                 f"thumb (peak QPS x p99 output length / decode rate) gives "
                 f"{self.rule_of_thumb_seats}."
             )
-        part = f"all {len(sample.trace)} requests"
-        if sample.peak_factor != 1:
-            part = (
-                f"the trace's busiest {len(sample.trace)} requests, which start "
-                f"{seconds(sample.start)} in and come at {sample.peak_factor:.2g} times its mean "
-                "rate. Rates are means over the whole trace"
+        parts = f"{len(sample.typical.trace)} requests"
+        if not sample.is_whole:
+            parts += (
+                f" that are typical, from {seconds(sample.typical.start)} into the trace, and on "
+                "its worst burst"
             )
-        return [*notes, f"Simulated on {part}. Step costs: {self.profile.source}."]
+        if sample.whole.factor != 1:
+            parts += (
+                f". Both are from the busiest hour, which has {sample.whole.factor:.1f} times the "
+                "mean rate. Rates are means over the whole trace"
+            )
+        return [*notes, f"Simulated on {parts}. Step costs: {self.profile.source}."]
 
     def as_json(self) -> dict[str, Any]:
         plan = {
@@ -154,9 +165,8 @@ class Plan:
             "gain": self.gain,
             "cards_saved": self.cards_saved,
             "sample": {
-                "requests": len(self.sample.trace),
-                "start_s": self.sample.start,
-                "peak_factor": self.sample.peak_factor,
+                "requests": len(self.sample.typical.trace),
+                "start_s": self.sample.typical.start,
             },
             "vllm": self._json_of(self.vllm)
             | ({"max_num_batched_tokens": self.vllm.budget} if self.vllm else {}),

@@ -89,6 +89,20 @@ def holds(laps: Laps, rate: float, replica: Replica, goal: Goal, seed: int) -> H
     return None
 
 
+def survives(trace: Trace, replica: Replica, max_wait: float, seed: int) -> Held | None:
+    """One pass over a burst, in which only the waits are judged."""
+    simulation = CoastingSimulation(trace, replica, seed)
+    records, most_running, worst = simulation.records, 0, 0.0
+    with simulation.clock():
+        for record in records:
+            while _first_token(record) == math.inf and record.outcome is Outcome.CANCELLED:
+                if not simulation.advance() or _wait(record, simulation.now) > max_wait:
+                    return None
+                most_running = max(most_running, len(simulation.scheduler.running))
+            worst = max(worst, _wait(record, simulation.now))
+    return Held(1, worst, most_running)
+
+
 def overloaded(
     laps: Laps, rate: float, replica: Replica, goal: Goal, seed: int
 ) -> tuple[float, float]:

@@ -23,6 +23,12 @@ VALIDATE_SERVE_ARGS = Symbol(
     "vllm.entrypoints.launchers.cli_args:validate_parsed_serve_args(args)",
     "vllm.entrypoints.openai.cli_args:validate_parsed_serve_args(args)",
 )
+PREFILL_INTERVAL = Symbol("vllm.config:SchedulerConfig.prefill_schedule_interval", optional=True)
+
+
+def prefill_interval(config: Any) -> int:
+    """The engine lets prefill into one step in this many, by an argument to `schedule`."""
+    return config.scheduler_config.prefill_schedule_interval if PREFILL_INTERVAL.exists else 1
 
 
 def flag_actions(parser: argparse.ArgumentParser) -> dict[str, Any]:

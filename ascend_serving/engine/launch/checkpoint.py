@@ -6,15 +6,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from vllm import envs
 from vllm.config import ParallelConfig
 from vllm.platforms import current_platform
 from vllm.transformers_utils.config import maybe_override_with_speculators
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
-from vllm.transformers_utils.utils import is_cloud_storage
+from vllm.transformers_utils.utils import is_cloud_storage, maybe_model_redirect
 from vllm.utils.torch_utils import resolve_kv_cache_dtype_string
 
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.launch_line import Model
+from ascend_serving.config.model_source import json_files_from
 from ascend_serving.engine.launch.chat_prefix import chat_prefix
 
 _ASCEND_QUANT_FILE = "quant_model_description.json"
@@ -27,6 +29,8 @@ def read_model(args: Any) -> tuple[Model, int]:
     # Only vllm-ascend knows its quantisation method, and the rules do not depend on it.
     if args.quantization == "ascend":
         args.quantization = None
+    # This comes first, since it names ModelScope's faults more plainly than vLLM does.
+    _json_source(args.model, args.revision)
     try:
         if not is_cloud_storage(args.model):  # a speculator's checkpoint names the real model
             args.model, args.tokenizer, args.speculative_config = maybe_override_with_speculators(
@@ -89,7 +93,13 @@ def _describe(args: Any, config: Any) -> Model:
     )
 
 
+def _json_source(model: str, revision: str | None) -> str:
+    on_modelscope = envs.VLLM_USE_MODELSCOPE and not is_cloud_storage(model)
+    return json_files_from(maybe_model_redirect(model), revision) if on_modelscope else model
+
+
 def _quant_description(model: str, revision: str | None) -> dict[str, Any]:
+    model = _json_source(model, revision)
     path = Path(model, _ASCEND_QUANT_FILE)
     try:
         if path.parent.is_dir():  # vLLM would look on the hub for a file that the folder lacks

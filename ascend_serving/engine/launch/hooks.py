@@ -25,7 +25,7 @@ from ascend_serving.config.notices import stray_keys
 from ascend_serving.config.request_log import check_request_log, request_log_path
 from ascend_serving.config.schema import SCHEDULER, is_ours
 from ascend_serving.config.source import read_additional_config, read_data
-from ascend_serving.engine.compat import ascend, check
+from ascend_serving.engine.compat import ascend, check, hub
 from ascend_serving.engine.compat import launch as compat
 from ascend_serving.errors import UserError
 from ascend_serving.ops.device import Device, DeviceError, select_device
@@ -41,6 +41,7 @@ _from_files: dict[str, FromFile] = {}
 
 
 def install() -> None:
+    hub.mend_modelscope_listing()
     compat.ADD_CLI_ARGS.wrap(_add_cli_args)
     compat.LOAD_CONFIG_FILE.wrap(_load_config_file)
     compat.FROM_CLI_ARGS.wrap(_from_cli_args)
