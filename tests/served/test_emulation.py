@@ -1,0 +1,157 @@
+"""`serve --emulate`: real servers and engine processes, for models that have no weights."""
+
+import json
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import pytest
+
+from ascend_serving.cli.main import main
+from tests.support.model_kinds import write_kind
+from tests.support.models import real_model, write_config
+from tests.support.serving import metric, serving
+
+pytestmark = pytest.mark.slow
+SENTENCE = " This answer is filler from an emulated model."
+PROFILE = {"name": "pretend card", "source": "a test", "block_size": 16, "kv_tokens": 2048}
+PROFILE |= {"floor_ms": 1, "base_ms": 0, "token_us": 0, "context_ns": 0, "pair_ns": 0, "noise": 0}
+OURS = {"enabled": True, "chunked_prefill_enabled": True, "constraints": "engine"}
+
+
+def emulated(folder, flags, **profile):
+    for file in Path(real_model()).glob("tokenizer*.json"):
+        shutil.copy(file, folder)
+    (folder / "profile.yaml").write_text(json.dumps(PROFILE | profile))
+    command = [sys.executable, "-m", "ascend_serving", "serve", folder, "--max-model-len", "1024"]
+    command += ["--emulate", folder / "profile.yaml", "--api-server-count", "1"]
+    for flag, value in flags.items():
+        text = json.dumps(value) if isinstance(value, dict) else value
+        command.append(flag if value is None else f"{flag}={text}")
+    return serving(command, folder / "log")
+
+
+def speculation(method, rates):
+    stated = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": rates}
+    return {"method": method, "num_speculative_tokens": len(rates), **stated}
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    """As Ascend users deploy: MLA, experts over ranks, MTP, overlapped steps and a KV transport."""
+    folder = tmp_path_factory.mktemp("ranks")
+    write_kind(folder, "deepseek_v3", vocab_size=49152, eos_token_id=2)
+    flags = {
+        "--data-parallel-size": 2,
+        "--tensor-parallel-size": 2,
+        "--quantization": "ascend",
+        "--speculative-config": speculation("mtp", [1, 0]),
+        "--kv-transfer-config": {"kv_connector": "MooncakeConnectorV1", "kv_role": "kv_both"},
+        "--additional-config": {"ascend_scheduler_config": OURS},
+    }
+    with emulated(folder, flags, floor_ms=5, prefill_floor_ms=300) as url:
+        yield url, folder
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    """vLLM's scheduler, one step at a time, with one of vLLM's own connectors."""
+    folder = tmp_path_factory.mktemp("plain")
+    write_config(folder, vocab_size=49152, eos_token_id=2)
+    connector = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
+    connector["kv_connector_extra_config"] = {"shared_storage_path": str(folder / "kv")}
+    flags = {
+        "--speculative-config": speculation("ngram", [1, 0]),
+        "--kv-transfer-config": connector,
+        "--no-enable-prefix-caching": None,
+    }
+    with emulated(folder, flags, overlapped=False) as url:
+        yield url, folder
+
+
+@pytest.fixture(params=["two_ranks", "plain"])
+def server(request):
+    return request.getfixturevalue(request.param)
+
+
+def complete(url, prompt="Hello there", rank=None, **body):
+    headers = {} if rank is None else {"X-data-parallel-rank": str(rank)}
+    body["prompt"] = prompt
+    answer = httpx.post(f"{url}/v1/completions", json=body, headers=headers, timeout=120)
+    assert answer.is_success, answer.text
+    return answer.json()
+
+
+def test_it_says_that_it_is_emulated(server, capsys):
+    url, folder = server
+    assert "This server is emulated" in (folder / "log").read_text()
+    assert main(["status", "--url", url]) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "Emulated" in shown and "pretend card" in shown
+
+
+def test_drafts_are_accepted_at_the_stated_rates(server):
+    url, _ = server
+    answer = complete(url, max_tokens=40)
+    assert answer["usage"]["completion_tokens"] == 40
+    assert answer["choices"][0]["text"].startswith(SENTENCE * 3)
+    accepted = metric(url, "vllm:spec_decode_num_accepted_tokens_total")
+    assert metric(url, "vllm:spec_decode_num_draft_tokens_total") == 2 * accepted > 0
+
+
+def test_answers_keep_to_what_the_request_allows(server):
+    url, _ = server
+    chosen = complete(url, structured_outputs={"choice": ["north", "south"]}, max_tokens=20)
+    assert chosen["choices"][0]["text"] in ("north", "south")
+    scored = complete(url, "One two three", logprobs=2, echo=True, max_tokens=5)
+    assert len(scored["choices"][0]["logprobs"]["top_logprobs"]) == 3 + 5
+    chat = {"messages": [{"role": "user", "content": "Hello"}]}
+    unlimited = httpx.post(f"{url}/v1/chat/completions", json=chat, timeout=120).json()
+    assert unlimited["choices"][0]["finish_reason"] == "stop"
+    assert unlimited["usage"]["completion_tokens"] == 256
+
+
+def test_preempted_requests_resume_where_they_were(plain):
+    url, _ = plain
+    prompts = [[100 + n] * 10 for n in range(6)]
+    choices = complete(url, prompts, max_tokens=700, ignore_eos=True)["choices"]
+    assert metric(url, "vllm:num_preemptions_total") > 0
+    assert len({choice["text"] for choice in choices}) == 1
+    assert (SENTENCE * 100).startswith(choices[0]["text"])
+
+
+def test_the_connector_stores_kv_and_finds_it_again(plain):
+    url, folder = plain
+    for _ in range(2):
+        complete(url, list(range(500, 600)), max_tokens=1)
+    assert list(folder.glob("kv/*/*.safetensors"))
+    assert metric(url, "vllm:external_prefix_cache_hits_total") == 96
+
+
+def test_a_remote_prompt_is_fetched_and_not_computed(two_ranks):
+    url, _ = two_ranks
+    prompt = list(range(700, 900))
+    asked = {"do_remote_decode": True}
+    handed = complete(url, prompt, 0, max_tokens=1, kv_transfer_params=asked)["kv_transfer_params"]
+    complete(url, prompt, 1, max_tokens=8, kv_transfer_params=handed)
+    assert metric(url, "vllm:external_prefix_cache_hits_total") == len(prompt)
+
+
+def test_one_ranks_prefill_holds_up_the_others_decodes(two_ranks):
+    """A decode alone takes 5 ms. The bound is a lower one, so a slow machine cannot fail it."""
+    url, _ = two_ranks
+
+    def steps():
+        return httpx.get(f"{url}/v1/ascend_serving/steps").json()
+
+    assert steps()["overlapped"] and steps()["kv_tokens"] == PROFILE["kv_tokens"]
+    with ThreadPoolExecutor() as pool:
+        decoding = pool.submit(complete, url, rank=0, max_tokens=120)
+        first = 1000
+        while not decoding.done():
+            complete(url, [first := first + 1] * 20, rank=1, max_tokens=1)
+    assert decoding.result()["usage"]["completion_tokens"] == 120
+    decodes = [step["seconds"] for step in steps()["steps"][-60:] if not step["prefill"]]
+    assert max(decodes) > 0.25
