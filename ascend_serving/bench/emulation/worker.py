@@ -44,6 +44,9 @@ class PendingOutput(AsyncModelRunnerOutput):
         sleep_until(self.end)
         return self.output
 
+    def get_kv_connector_output(self) -> Any:
+        return self.output.kv_connector_output
+
 
 class EmulatedWorker(compat.KVCacheAnswers, WorkerBase):
     def __init__(self, vllm_config: Any) -> None:
