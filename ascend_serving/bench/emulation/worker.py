@@ -54,7 +54,7 @@ class EmulatedWorker(compat.KVCacheAnswers, WorkerBase):
         self._profile = emulated_profile()
         # vLLM leaves the size above 1 only where the ranks share experts.
         parallel = self.parallel_config
-        ranks = parallel.stateless_init_dp_group() if parallel.data_parallel_size > 1 else None
+        ranks = compat.join_ranks(parallel) if parallel.data_parallel_size > 1 else None
         self._device = Device(self._profile, ranks)
         self._filler = Filler(self.model_config)
         self._speculation = Speculation(self.speculative_config)

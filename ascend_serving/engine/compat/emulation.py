@@ -8,6 +8,11 @@ from ascend_serving.engine.compat.symbol import Symbol
 BATCH_DEFAULTS = Symbol("vllm.engine.arg_utils:EngineArgs.get_batch_defaults(cls, world_size)")
 _START_EXECUTOR = Symbol("vllm.v1.executor.uniproc_executor:UniProcExecutor._init_executor(self)")
 _JOIN_RANKS = Symbol("vllm.config:ParallelConfig.stateless_init_dp_group(self)")
+_SHARED_STORE_PORT = Symbol("vllm.config:ParallelConfig._coord_store_port")
+_STORE_CLIENT = Symbol("vllm.distributed.utils:get_cached_tcp_store_client(host, port)")
+_GLOO_GROUP = Symbol(
+    "vllm.distributed.utils:init_gloo_process_group(prefix_store, group_rank, group_size, timeout)"
+)
 _ATTENTION_SPEC = Symbol(
     "vllm.v1.kv_cache_interface:FullAttentionSpec", "vllm.v1.kv_cache_interface:AttentionSpec"
 )
@@ -48,6 +53,19 @@ class KVCacheAnswers:
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return ["LBNHC", "LBHNC"]
+
+
+def join_ranks(parallel: Any) -> Any:
+    """A process group of the data-parallel ranks, apart from the engine's own."""
+    from torch.distributed import PrefixStore, default_pg_timeout
+
+    if not (port := getattr(parallel, _SHARED_STORE_PORT.name)):
+        return parallel.stateless_init_dp_group()
+    # That call would meet under the key that the engine's group used, and a rank that came before
+    # rank 0 would read the old port and wait for ever.
+    store = PrefixStore("emulated", _STORE_CLIENT.get()(parallel.data_parallel_master_ip, port))
+    rank, size = parallel.data_parallel_rank, parallel.data_parallel_size
+    return _GLOO_GROUP.get()(store, rank, size, default_pg_timeout)
 
 
 def runner_output(req_ids: list[str], **fields: Any) -> Any:
