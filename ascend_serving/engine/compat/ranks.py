@@ -1,12 +1,50 @@
 """The loop of vLLM's data-parallel engines, which step together where the model has experts."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ascend_serving.engine.compat.symbol import Symbol
 
+_ENGINE = "vllm.v1.engine.core:DPEngineCoreProc"
+END_OF_TURN = Symbol(f"{_ENGINE}._has_global_unfinished_reqs(self, local_unfinished)")
+TURN = Symbol(f"{_ENGINE}.step_counter")
 _SYNC_INTERVAL = Symbol("vllm.config:ParallelConfig.dp_sync_interval", optional=True)
+_FAULT_TOLERANCE = Symbol("vllm.config:ParallelConfig.enable_fault_tolerance", optional=True)
+# Its constructor's helper sets `dp_group` and `dp_store`.
+JOIN = Symbol(f"{_ENGINE}._init_data_parallel(self, vllm_config)")
+
+
+def around_each_turn(before: Callable[[Any], None], after: Callable[[Any], None]) -> None:
+    """Both get the engine, at the end of a turn with a real batch or a dummy one.
+
+    All ranks have the same number of such turns, whether they are idle, pausing or asleep: vLLM
+    counts on that for its own all-reduce, which runs between `before` and `after`.
+    """
+
+    def end_of_turn(original: Callable[..., bool], core: Any, *args: Any, **kwargs: Any) -> bool:
+        before(core)
+        unfinished = original(core, *args, **kwargs)
+        after(core)
+        return unfinished
+
+    END_OF_TURN.wrap(end_of_turn)
 
 
 def sync_interval(config: Any) -> int:
     """In one turn of this many, the ranks ask each other whether any has a request left."""
     return config.parallel_config.dp_sync_interval if _SYNC_INTERVAL.exists else 32
+
+
+def has_just_synced(core: Any) -> bool:
+    """Whether every rank has come to the end of this turn."""
+    return core.step_counter % sync_interval(core.vllm_config) == 0
+
+
+def regrouping_flag(config: Any) -> str | None:
+    """The flag under which ranks may leave or join while the others run."""
+    parallel = config.parallel_config
+    if parallel.enable_elastic_ep:
+        return "--enable-elastic-ep"
+    if _FAULT_TOLERANCE.exists and parallel.enable_fault_tolerance:
+        return "--enable-fault-tolerance"
+    return None

@@ -1,0 +1,1 @@
+"""What data-parallel ranks in lock-step tell each other."""

@@ -1,0 +1,47 @@
+"""The policy of one rank among several in lock-step.
+
+After each turn of the engine's loop, every rank gives a `report` and must `hear` those of all. The
+ranks then hold or open the next step together. Each fills it from its own queue.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..admission.engine import EngineView
+from ..admission.reason import Reason
+from ..order.lateness import Demand
+from ..policy import Policy
+from ..settings import Engine, Settings
+from .budget import SharedBudget
+from .report import Prompts, Report, agree, largest
+from .timeline import SharedTimeline
+
+
+class RankPolicy(Policy):
+    def __init__(self, settings: Settings, engine: Engine, view: EngineView) -> None:
+        super().__init__(settings, engine, view)
+        self.timeline: SharedTimeline = SharedTimeline(self.cost)
+        self._budget: SharedBudget = SharedBudget(self.cost)
+
+    def report(self, now: float) -> Report:
+        timing = self.timeline.report()
+        if not self._present:
+            return Report(timing)
+        start = self.timeline.next_start(now)
+        # A longer step would not help prompts that wait for a seat or for memory.
+        demand = self._demand(start) if self._has_prefill() else Demand()
+        decoding = [job for job in self.decoding if job.generated != job.max_tokens]
+        step = self._next_step(decoding)
+        step = replace(step, decodes=largest([step.decodes, self.timeline.decodes]))
+        situation = replace(self._situation(decoding, start), demand=demand)
+        need = (self._budget.need if demand.tokens else self._budget.limits)(step, situation)
+        prompts = Prompts(demand.tokens, demand.prefill_time, demand.oldest_wait)
+        return Report(timing, need, prompts, situation.has_targets)
+
+    def _has_prefill(self) -> bool:
+        blocked = self.limit in (Reason.SEATS, Reason.KV_NOW, Reason.KV_FUTURE)
+        return len(self.prefilling) > len(self._loading) or (bool(self.waiting) and not blocked)
+
+    def hear(self, reports: Sequence[Report]) -> None:
+        self.timeline.hear([report.timing for report in reports])
+        self._budget.agreed = agree(reports)
