@@ -20,7 +20,7 @@ from ascend_serving.bench.simulate import Simulation
 from ascend_serving.bench.trace import Trace
 from ascend_serving.scheduler.job import Target
 
-KEPT = Path(os.environ.get("BASELINES_FILE", "results/vllm-baselines-1.jsonl"))
+KEPT = Path(os.environ.get("BASELINES_FILE", "results/vllm-baselines.jsonl"))
 _TURNS_BETWEEN_COUNTS = 200
 
 
@@ -39,27 +39,9 @@ class Figures(Report):
         return self.ttft_ms.max / 1e3
 
 
-class WithCadence(Simulation):
-    """Keeps `--prefill-schedule-interval` as vLLM's engine core does."""
-
-    def __init__(self, trace: Trace, replica: Replica) -> None:
-        super().__init__(trace, replica)
-        interval = getattr(replica.config.scheduler_config, "prefill_schedule_interval", 1)
-        schedule, executed = self.scheduler.schedule, 0
-
-        def in_cadence(*_: Any) -> Any:
-            nonlocal executed
-            output = schedule(executed % interval != 0)
-            executed += output.total_num_scheduled_tokens > 0
-            return output
-
-        if interval > 1:
-            self.scheduler.schedule = in_cadence
-
-
 def simulate(trace: Trace, replica: Replica, target: Target, share: float) -> Figures | None:
     """None as soon as so many requests have missed that `share` is out of reach."""
-    simulation = WithCadence(trace, replica)
+    simulation = Simulation(trace, replica)
 
     def missed(record: Any) -> bool:
         if record.outcome is Outcome.COMPLETED:

@@ -1,7 +1,7 @@
 """Running totals for each tenant label."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from .job import Job
@@ -23,9 +23,10 @@ class Ledger:
 
     def __init__(self) -> None:
         self.accounts: defaultdict[str, Account] = defaultdict(Account)
+        self.key_holders: Collection[str] = ()  # each has an account, whether listed or not
 
     def of(self, tenant: str) -> Account:
-        return self.accounts[self.label(tenant)]
+        return self.accounts[tenant if tenant in self.key_holders else self.label(tenant)]
 
     def first_admitted(self, job: Job, cached_tokens: int) -> None:
         account = self._of(job)

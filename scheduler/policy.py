@@ -23,10 +23,11 @@ from .ledger import Ledger
 from .order.base import StepForecast
 from .order.factory import make_order
 from .order.lateness import Demand, Lateness
-from .order.quota import Quotas
+from .order.quota import Quotas, RankShare
 from .settings import NEED_RESTART, Engine, Settings
 from .step.budget import Budget, Situation
 from .step.chunks import Chunks, WholePrompts
+from .step.drafts import Drafts
 from .step.efficiency import NextStep
 from .step.fill import Fill
 from .step.pace import Pace
@@ -56,6 +57,7 @@ class Policy:
         self.settings = replace(settings, step_tokens=step_tokens)
         self.cost = CostModel(engine.graph_sizes)
         self.timeline = Timeline(self.cost)
+        self.drafts = Drafts(engine.draft_lengths, self.cost) if engine.draft_lengths else None
         self.ledger = Ledger()
         self.backlog = Backlog()
         self.demand = Demand()
@@ -73,6 +75,7 @@ class Policy:
         self._forecast = MemoryForecast(engine)
         self._pace = Pace(step_tokens)
         self._turns = Turns()
+        self._share = RankShare()
         self._background: dict[Job, None] = {}  # of those that decode
         self._to_look_up: deque[Job] = deque()
         self._shed: list[Shed] = []
@@ -88,8 +91,10 @@ class Policy:
         fixed = {name: getattr(self.settings, name) for name in NEED_RESTART}
         self.settings = settings = replace(settings, **fixed)
         self._order = make_order(settings)
-        self._quotas = Quotas(
-            lambda: make_order(settings), lambda name: settings.tenant(name).max_running
+        self.quotas = Quotas(
+            lambda: make_order(settings),
+            lambda name: settings.tenant(name).max_running,
+            self._share,
         )
         self.backlog.configure(settings, self._order)
         self.ledger.label = settings.label
@@ -102,7 +107,7 @@ class Policy:
             self._lateness.discard(job)
             self._turns.discard(job)
             if job not in self.backlog:
-                self._quotas.count(job)
+                self.quotas.count(job)
             if job not in self.decoding and job not in self._loading:
                 self._line_up(job)
 
@@ -112,6 +117,9 @@ class Policy:
             self._budget.caught_up_to(0.0)
             self._pace.reset()
         start = self.timeline.next_start(now)
+        if self.drafts:
+            decodes = self._next_step(self.decoding).decodes
+            self.drafts.choose(len(self.decoding), decodes, busy=self._has_prefill())
         if prefill and (self.waiting or self.prefilling) and now >= self._seats_full_until:
             self._plan = self._plan_prefill(now, start)
         else:
@@ -120,15 +128,21 @@ class Policy:
             self._plan = replace(self._plan, paused=())  # nobody else could use this step
         return self._plan
 
+    def _has_prefill(self) -> bool:
+        blocked = self.limit in (Reason.SEATS, Reason.KV_NOW, Reason.KV_FUTURE)
+        return len(self.prefilling) > len(self._loading) or (bool(self.waiting) and not blocked)
+
     def _plan_prefill(self, now: float, start: float) -> Plan:
         self._refresh_cached()
-        for job in self._quotas.release(self._step_forecast(start)):
+        for job in self.quotas.release(self._step_forecast(start)):
             self._line_up(job)
         blocked = {job for job, why in self._passed.items() if why in _OWN_OBSTACLES}
         self.demand = self._lateness.demand(start, self._budget.withheld, blocked)
         self._budget.caught_up_to(self.demand.prefill_time)
         paused = self._to_pause(start)
-        step = self._open_step([job for job in self.decoding if job not in paused], start)
+        # A request whose last token is in flight has no part in the next step.
+        decoding = [j for j in self.decoding if j not in paused and j.generated != j.max_tokens]
+        step = self._open_step(decoding, start)
         admission = Admission(
             self.settings, self._engine, self._view, self._forecast, self._order,
             list(self.prefilling), self.decoding,
@@ -139,13 +153,13 @@ class Policy:
         if self.limit is Reason.SEATS and not (self.prefilling or step.grants):
             self._seats_full_until = now + _SEATS_FULL_SECONDS
         for job in fill.never_fit:
-            self._refuse(job, Refusal.NEVER_FITS)
+            self.refuse(job, Refusal.NEVER_FITS)
         return Plan(step.grants, step.decodes, fill.loads, admission.displaced, paused)
 
     def _to_pause(self, start: float) -> Collection[Job]:
         """Background decodes sit out a step that others want for prefill, or need to be short."""
         # A runner that speculates feeds wrong tokens to a decode that skipped a step.
-        if not self._background or self._engine.decode_tokens > 1:
+        if not self._background or self.drafts:
             return ()
         if not self.demand.tokens:
             others = [job for job in self.decoding if not job.background]
@@ -157,18 +171,20 @@ class Policy:
     def _open_step(self, decoding: Collection[Job], start: float) -> Chunks | WholePrompts:
         step = self._next_step(decoding)
         if not self.settings.chunking:
-            first = self._engine.decode_tokens > 1 or not self._plan.decodes
+            first = bool(self.drafts) or not self._plan.decodes
             return WholePrompts(step.decodes, step.max_tokens, decodes_first=first)
         allowance = self._budget.allow(step, self._situation(decoding, start))
         pace = self._pace.tokens(step, self.limit in (Reason.KV_NOW, Reason.KV_FUTURE))
         return Chunks(step, start, allowance, pace)
 
     def _next_step(self, decoding: Collection[Job]) -> NextStep:
-        engine = self._engine
-        context = sum([job.computed for job in decoding])
-        decodes = Work(len(decoding) * engine.decode_tokens, context=context)
-        least = max(engine.min_chunk, SIZES[0])
-        return NextStep(self.cost, decodes, self.settings.step_tokens, least)
+        decodes, tokens_each = Work(len(decoding), 0, sum([job.computed for job in decoding])), 1.0
+        if drafts := self.drafts:
+            tokens = decodes.tokens + self._view.draft_tokens() * bool(decoding)
+            decodes = decodes._replace(decodes=tokens, drafts=drafts.passes)
+            tokens_each = drafts.tokens_a_step(drafts.length)
+        least = max(self._engine.min_chunk, SIZES[0])
+        return NextStep(self.cost, decodes, self.settings.step_tokens, least, tokens_each)
 
     def _situation(self, decoding: Collection[Job], start: float) -> Situation:
         settings = self.settings
@@ -199,8 +215,8 @@ class Policy:
                     self._line_up(job)
 
     def _line_up(self, job: Job) -> None:
-        if self._quotas.holds(job):
-            self._quotas.put(job)
+        if self.quotas.holds(job):
+            self.quotas.put(job)
         else:
             self._order.put(job)
             self._lateness.put(job)
@@ -213,7 +229,7 @@ class Policy:
             self._last_arrival, self._arrival_gap = job.arrival, job.arrival - self._last_arrival
         shed = self.backlog.shed_for(job)
         for each in shed:
-            self._refuse(each.job, each.refusal)
+            self.refuse(each.job, each.refusal)
         if not shed or shed[0].job is not job:
             self.backlog.add(job)
             self._enqueue(job)
@@ -238,7 +254,7 @@ class Policy:
     def _enqueue(self, job: Job) -> None:
         whole = not self.settings.chunking and job.remaining > self.settings.step_tokens
         if whole or self._engine.blocks_for(job.prefill) > self._engine.total_blocks:
-            self._refuse(job, Refusal.NEVER_FITS)
+            self.refuse(job, Refusal.NEVER_FITS)
             return
         self._enter(job, self.prefilling if job.admitted else self.waiting)
         if not job.admitted:
@@ -255,7 +271,9 @@ class Policy:
             and job not in self._loading
             and (job in self.waiting or job in self.prefilling)
         }
-        parts = StepParts(self.cost, scheduled, self.decoding)
+        parts = StepParts(
+            self.cost, scheduled, self.decoding, self.drafts.passes if self.drafts else 0
+        )
         starts = sum(not job.admitted for job in parts.prompts)
         for job, seconds in parts.prompts.items():
             self._order.served(job, seconds)
@@ -303,7 +321,7 @@ class Policy:
 
     def withdrawn(self, job: Job) -> None:
         self._leave(job)
-        self._quotas.ended(job)
+        self.quotas.ended(job)
         self.backlog.discard(job)
 
     def _enter(self, job: Job, state: dict[Job, None]) -> None:
@@ -326,7 +344,7 @@ class Policy:
         if not self.waiting:
             self._to_look_up.clear()
 
-    def _refuse(self, job: Job, refusal: Refusal) -> None:
+    def refuse(self, job: Job, refusal: Refusal) -> None:
         self.withdrawn(job)
         self.ledger.judged(job, met=False)
         self._shed.append(Shed(job, refusal))
@@ -334,7 +352,7 @@ class Policy:
     def take_shed(self, now: float) -> list[Shed]:
         """The jobs that the engine must now end with an error."""
         for job in self.backlog.expired(now):
-            self._refuse(job, Refusal.WAITED_TOO_LONG)
+            self.refuse(job, Refusal.WAITED_TOO_LONG)
         shed, self._shed = self._shed, []
         return shed
 
@@ -343,7 +361,7 @@ class Policy:
 
     def reason(self, job: Job) -> Reason:
         """Why a waiting job waits: a cause of its own, or else the limit that ended the step."""
-        if self._quotas.holds(job):
+        if self.quotas.holds(job):
             return Reason.TENANT_QUOTA
         if job in self._passed:
             return self._passed[job]

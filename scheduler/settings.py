@@ -88,8 +88,14 @@ class Engine:
     total_blocks: int
     # The blocks that a sequence of this many tokens holds, over all kinds of layer.
     blocks_for: Callable[[int], int]
-    decode_tokens: int = 1  # more with speculative decoding
+    # With speculation: each length of draft that it can run, and the most requests at that length.
+    draft_lengths: Mapping[int, int] = field(default_factory=dict)
     graph_sizes: tuple[int, ...] = ()
     max_loras: float = math.inf
     min_chunk: int = 1  # a hybrid model that caches prefixes takes prompts in whole blocks
     preempts: bool = True  # a prefill node must not: its KV is promised to a decode node
+
+    @property
+    def decode_tokens(self) -> int:
+        """The most that one decode takes of a step."""
+        return 1 + max(self.draft_lengths, default=0)

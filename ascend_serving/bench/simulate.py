@@ -7,7 +7,7 @@ when the simulated model writes a stop token.
 import math
 import random
 import time
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -16,14 +16,16 @@ from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core.kv_cache_utils import init_none_hash
 from vllm.v1.engine import FinishReason
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from ascend_serving.bench.emulation.speculation import Speculation
 from ascend_serving.bench.replica import Replica
 from ascend_serving.bench.run import Outcome, Record, Run, hit_rate
+from ascend_serving.bench.stand_ins import DECODE_NODE, PREFILL_NODE
 from ascend_serving.bench.trace import Trace
 from ascend_serving.engine.compat import commands
-from ascend_serving.engine.compat.emulation import runner_output
+from ascend_serving.engine.compat.emulation import draft_length, runner_output
 from ascend_serving.engine.compat.kv import block_hasher
 from ascend_serving.scheduler.cost.model import Work
 
@@ -50,7 +52,11 @@ class Simulation:
         self.records = [Record.of(trace, index) for index in range(len(trace))]
         self.requests: dict[str, Request] = {}
         self._trace, self._replica, self._seed, self._static = trace, replica, seed, static
-        self._outputs = trace.outputs.tolist()
+        self._role = replica.kv_role
+        # A prefill node writes one token of each answer.
+        self._outputs = [1] * len(trace) if self._role == PREFILL_NODE else trace.outputs.tolist()
+        self._speculation = Speculation(replica.speculation)
+        self._written: Counter[str] = Counter()  # with those in flight, while speculating
         self._noise = random.Random(seed)
         self._next_arrival = 0
         self._in_flight: deque[Step] = deque()
@@ -121,12 +127,14 @@ class Simulation:
 
     def _give_up(self) -> None:
         """vLLM's scheduler spins on a request that has outgrown the KV cache. Its client leaves."""
+        self._idle_steps = 0
+        if any(r.status == RequestStatus.WAITING_FOR_REMOTE_KVS for r in self.requests.values()):
+            return
         request_id = next(iter(self.requests))
         self.scheduler.finish_requests(request_id, RequestStatus.FINISHED_ABORTED)
         del self.requests[request_id]
         record = self.records[int(request_id)]
         record.outcome, record.error = Outcome.ERROR, "the scheduler hung on it"
-        self._idle_steps = 0
 
     def _deliver_arrivals(self) -> None:
         config = self._replica.config
@@ -150,7 +158,14 @@ class Simulation:
             self._trace.prompt_tokens(index, self._seed) if unique else [0] * record.prompt_tokens
         )
         rest = self._replica.config.model_config.max_model_len - record.prompt_tokens
-        keys = {name: value for name in _KEYS if (value := self._trace.label(name, index))}
+        keys: dict[str, Any] = {
+            name: value for name in _KEYS if (value := self._trace.label(name, index))
+        }
+        if self._role:
+            remote = "do_remote_prefill" if self._role == DECODE_NODE else "do_remote_decode"
+            keys["kv_transfer_params"] = {remote: True}
+        if self._role == PREFILL_NODE:
+            rest = 1
         params = SamplingParams(max_tokens=rest, stop_token_ids=[_STOP], extra_args=keys)
         request = Request(
             str(index),
@@ -180,6 +195,8 @@ class Simulation:
                 chunks.append(self.records[int(request_id)].chunks)
             sampled.append([] if request.is_prefill_chunk else self._sample(request, output))
         work = work._replace(decodes=work.decodes + decodes, context=work.context + context)
+        if self._speculation.runs_a_model:
+            work = work._replace(drafts=draft_length(output, self._speculation.length))
 
         start = max(self.now, self._device_free)
         seconds = self._step_seconds(work) if work.tokens else _IDLE_STEP
@@ -190,14 +207,37 @@ class Simulation:
             spans.append((start, self._device_free))
         self._preemptions += len(output.preempted_req_ids or ())
         result = runner_output(list(output.num_scheduled_tokens), sampled_token_ids=sampled)
+        if self._role == DECODE_NODE:
+            result.kv_connector_output = self._load_remote_kv(output, start)
         return Step(output, result, self._device_free)
 
+    def _load_remote_kv(self, output: Any, start: float) -> KVConnectorOutput:
+        """One connector plays the worker's part too: loads begin and are polled with each step."""
+        connector, now = self.scheduler.connector, self.now
+        connector.bind_connector_metadata(output.kv_connector_metadata)
+        self.now = start
+        connector.start_load_kv(None)
+        self.now = self._device_free
+        _, loaded = connector.get_finished(set())
+        self.now = now
+        return KVConnectorOutput(finished_recving=loaded)
+
     def _step_seconds(self, work: Work) -> float:
-        return self.profile.draw(work, self._noise)
+        return self.profile.draw(work, self._noise, drafts=work.drafts)
 
     def _sample(self, request: Request, output: Any) -> list[int]:
-        written = request.num_computed_tokens - request.num_prompt_tokens + 1
-        return [_STOP if written >= self._outputs[int(request.request_id)] else _TOKEN]
+        request_id = request.request_id
+        length = self._outputs[int(request_id)]
+        if not self._speculation.length:
+            written = request.num_computed_tokens - request.num_prompt_tokens + 1
+            return [_STOP if written >= length else _TOKEN]
+        drafts = len(output.scheduled_spec_decode_tokens.get(request_id, ()))
+        if not any(request_id in step.output.num_scheduled_tokens for step in self._in_flight):
+            self._written[request_id] = request.num_output_tokens
+        left = length - self._written[request_id]
+        count = max(1, min(left, 1 + self._speculation.accepted(drafts)))
+        self._written[request_id] += count
+        return [_TOKEN] * (count - 1) + [_STOP if count >= left else _TOKEN]
 
     def _finish(self, step: Step) -> None:
         self.now = max(self.now, step.end)
@@ -215,3 +255,7 @@ class Simulation:
                     record.outcome = Outcome.COMPLETED
                     if output.finish_reason == FinishReason.ERROR:
                         record.outcome, record.error = Outcome.REJECTED, str(output.stop_reason)
+        if self._speculation.length and not self.scheduler.scheduler_config.async_scheduling:
+            drafts = [_TOKEN] * draft_length(step.output, self._speculation.length)
+            ids = list(step.output.num_scheduled_tokens)
+            self.scheduler.update_draft_token_ids(DraftTokenIds(ids, [[*drafts] for _ in ids]))

@@ -18,6 +18,9 @@ class Remote(Enum):
 class EngineView(Protocol):
     def free_blocks(self) -> int: ...
 
+    def draft_tokens(self) -> int:
+        """Those that the next step will verify."""
+
     def lookup(self, job: Job) -> int:
         """Bring `job.cached` up to date. Returns how many of those blocks others hold already."""
 

@@ -1,6 +1,7 @@
 """Bound the queue: which requests are turned away."""
 
 from collections import OrderedDict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from itertools import takewhile
@@ -96,6 +97,10 @@ class Backlog:
 
     def _expiry(self, job: Job) -> float:
         return job.arrival + (self._settings.tenant(job.tenant).max_wait or self._limits.wait)
+
+    @property
+    def by_tenant(self) -> Mapping[str, Collection[Job]]:
+        return self._queue.by_tenant
 
     def __contains__(self, job: Job) -> bool:
         return job in self._sizes

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from enum import Enum
+from operator import mul
 from typing import NamedTuple
 
 from .fit import Regression
@@ -34,20 +35,19 @@ class Work(NamedTuple):
     prefill: int = 0  # tokens
     context: int = 0  # tokens of KV read
     pairs: int = 0  # query-key pairs of the prefill chunks
+    drafts: int = 0  # passes of a draft model
 
     @property
     def tokens(self) -> int:
         return self.decodes + self.prefill
 
     def with_chunk(self, computed: int, tokens: int) -> "Work":
+        decodes, prefill, context, pairs, drafts = self
+        context += computed + tokens
         if tokens == 1 and computed:  # to the device, this is a decode
-            return Work(self.decodes + 1, self.prefill, self.context + computed + 1, self.pairs)
-        return Work(
-            self.decodes,
-            self.prefill + tokens,
-            self.context + computed + tokens,
-            self.pairs + tokens * computed + tokens * tokens // 2,
-        )
+            return Work(decodes + 1, prefill, context, pairs, drafts)
+        pairs += tokens * computed + tokens * tokens // 2
+        return Work(decodes, prefill + tokens, context, pairs, drafts)
 
 
 class Kind(Enum):
@@ -60,8 +60,7 @@ class Kind(Enum):
 
 def _of_attention(shape: Regression, work: Work) -> float:
     """The part of a step's time that its size does not tell."""
-    _, per_context, per_pair, per_decode, *_ = shape.weights
-    return per_context * work.context + per_pair * work.pairs + per_decode * work.decodes
+    return sum(map(mul, shape.weights[1:5], (work.context, work.pairs, work.decodes, work.drafts)))
 
 
 class CostModel:
@@ -78,6 +77,7 @@ class CostModel:
         self._by_size = CostBySize()
         self._slowness = 1.0
         self._per_token = self._per_context = self._per_pair = self._overhead = 0.0
+        self._per_decode = self._per_draft = 0.0
         self.efficiency = 1.0  # the part of a full step that goes to its tokens
 
     def predict(self, work: Work) -> float:
@@ -104,10 +104,14 @@ class CostModel:
 
     def decode_time(self, tokens: int, context: int) -> float:
         """What these decodes add to large steps that run anyway."""
-        per_decode = self._shapes[Kind.PREFILL].weights[3] if self._per_token else 0.0
         return self._slowness * (
-            (self._per_token + per_decode) * tokens + self._per_context * context
+            (self._per_token + self._per_decode) * tokens + self._per_context * context
         )
+
+    def beside_prefill(self, work: Work) -> float:
+        """All the time of a large step with these decodes that does not go to its prefill."""
+        drafting = self._slowness * self._per_draft * work.drafts
+        return self.overhead + drafting + self.decode_time(work.decodes, work.context)
 
     @property
     def overhead(self) -> float:
@@ -143,8 +147,8 @@ class CostModel:
                 self._by_size.add(work.tokens, seconds / slowness, _of_attention(shape, work))
 
     def _read_rates(self, shape: Regression) -> None:
-        _, self._per_context, self._per_pair, _, _, unpadded, *padded = shape.weights
-        self._per_token = unpadded + sum(padded)
+        self._per_context, self._per_pair, self._per_decode, self._per_draft = shape.weights[1:5]
+        self._per_token = sum(shape.weights[6:])  # however they are padded
         full = shape.predict(self._describe(Work().with_chunk(0, FULL_STEP))[1])
         self._overhead = max(0.0, full - self.prefill_time(0, FULL_STEP) / self._slowness)
         self.efficiency = 1 - self._overhead / full if full else 1.0
@@ -159,5 +163,6 @@ class CostModel:
         padded = -(-tokens // TILE) * TILE
         floors = [floor if floor > padded else padded for floor in _FLOORS]
         saturated = min(tokens, _SATURATION)
-        features = (1, work.context, work.pairs, work.decodes, saturated, tokens, padded, *floors)
+        apart = work.context, work.pairs, work.decodes, work.drafts
+        features = (1, *apart, saturated, tokens, padded, *floors)
         return Kind.PREFILL if work.prefill else decode, features

@@ -15,11 +15,13 @@ _MIN_PREFILL_SHARE = 0.01
 class StepParts:
     """A step's work, and the predicted seconds of each prompt and tenant in it."""
 
-    def __init__(self, cost: CostModel, scheduled: Mapping[Job, int], decoding: Container[Job]):
+    def __init__(
+        self, cost: CostModel, scheduled: Mapping[Job, int], decoding: Container[Job], drafts: int
+    ):
         self.prompts: dict[Job, float] = {}
         self.tenants: defaultdict[str, float] = defaultdict(float)
         decoders: defaultdict[str, list[Job]] = defaultdict(list)
-        work = Work()
+        work = Work(drafts=drafts)
         for job, tokens in scheduled.items():
             if job in decoding:
                 decoders[job.tenant].append(job)

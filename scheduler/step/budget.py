@@ -88,7 +88,7 @@ class Budget:
         due = next_token_due(
             now.decoding,
             now.start,
-            step.plain,
+            step.plain / step.tokens_each,
             catch_up=_PATIENCE * min(now.ttft, self._latency),
             own_targets=longest_wait <= AIM * now.ttft,
             # Background work leaves something in the bank for the prompts to come.

@@ -17,6 +17,7 @@ class NextStep:
     decodes: Work
     max_tokens: int
     min_chunk: int
+    tokens_each: float = 1.0  # what a decode is expected to gain: more with speculation
 
     def time(self, prefill: int) -> float:
         work = self.decodes.with_chunk(0, prefill)

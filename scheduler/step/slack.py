@@ -17,7 +17,7 @@ def next_token_due(
     own_targets: bool,
     aim: float,
 ) -> float:
-    """The earliest time at which a decode needs its next token. A plain step takes `step`.
+    """The earliest time at which a decode needs its next token. Plain steps give one each `step`.
 
     Token k is due k gaps after the first, less what `aim` keeps in hand. A decode binds nobody if
     it missed its first token, or is further behind than `catch_up` seconds of plain steps would

@@ -42,9 +42,9 @@ def test_every_request_ends_within_budgets_and_nothing_leaks(mode, overlap, rows
     aborted = set()
     with run.clock():
         while run.advance():
-            if (victim := aborts.get(len(run.steps))) is not None:
-                ended = run.scheduler.finish_requests(str(victim), RequestStatus.FINISHED_ABORTED)
-                aborted |= {int(request_id) for request_id, _ in ended}
+            if str(victim := aborts.get(len(run.steps))) in run.scheduler.requests:
+                run.scheduler.finish_requests(str(victim), RequestStatus.FINISHED_ABORTED)
+                aborted.add(victim)
             assert sum(run.scheduler.get_request_counts()) == len(run.scheduler.requests)
 
     run.assert_nothing_held()

@@ -1,8 +1,6 @@
 """vLLM's engine features around a real scheduler, ours or stock, with no model behind them."""
 
 import copy
-import random
-from collections import Counter
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
@@ -15,14 +13,13 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
-from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput
+from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import RequestStatus
 
 from ascend_serving.bench.replica import Replica
+from ascend_serving.bench.stand_ins import AskedSpeculation
 from tests.support.harness import Watched
 from tests.support.kv_layers import mamba_layer, window_layer
-
-TOKEN, STOP = 1, 2
 
 
 @dataclass(frozen=True)
@@ -77,12 +74,15 @@ def equipped(replica, features):
         config.kv_transfer_config = KVTransferConfig(
             kv_connector="Connector", kv_connector_module_path=__name__, kv_role=features.kv_role
         )
-    return Replica(config, replica.profile, layers)
+    asked = AskedSpeculation("ngram", features.drafts, None, None) if features.drafts else None
+    return Replica(config, replica.profile, layers, asked)
 
 
 def mtp(drafts):
     """MTP as it presents itself to the scheduler of any version."""
     return SimpleNamespace(
+        method="mtp",
+        parallel_drafting=False,
         num_speculative_tokens=drafts,
         num_speculative_tokens_per_batch_size=None,
         max_num_new_slots_for_drafting=0,
@@ -168,8 +168,6 @@ class Featured(Watched):
         super().__init__(workload, replica, seed)
         self.features, self.extras = features, extras or {}
         self.aborted = set()
-        self._written = Counter()
-        self._accepts = random.Random(seed)
         if features.encoder_cache:
             give_encoder(self.scheduler, features.encoder_cache)
         if features.kv_role:
@@ -223,23 +221,12 @@ class Featured(Watched):
         blocked = (RequestStatus.WAITING, RequestStatus.PREEMPTED, RequestStatus.RUNNING)
         return asks_again or any(r.status not in blocked for r in self.scheduler.requests.values())
 
-    def _sample(self, request, output):
-        drafts = output.scheduled_spec_decode_tokens.get(request.request_id, ())
-        left = self._outputs[int(request.request_id)] - self._written[request.request_id]
-        count = max(1, min(left, 1 + self._accepts.randint(0, len(drafts))))
-        self._written[request.request_id] += count
-        return [TOKEN] * (count - 1) + [STOP if count >= left else TOKEN]
-
     def _finish(self, step):
         if connector := self.scheduler.connector:
             loaded = {i for i, end in connector.loads.items() if end <= max(self.now, step.end)}
             connector.loads = {i: end for i, end in connector.loads.items() if i not in loaded}
             step.result.kv_connector_output = KVConnectorOutput(finished_recving=loaded)
         super()._finish(step)
-        if self.features.drafts and not self.scheduler.scheduler_config.async_scheduling:
-            ids = list(step.output.num_scheduled_tokens)
-            drafts = [[TOKEN] * self.features.drafts for _ in ids]
-            self.scheduler.update_draft_token_ids(DraftTokenIds(ids, drafts))
 
 
 def run_with(features, workload, replica, extras=None):

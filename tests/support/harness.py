@@ -99,7 +99,7 @@ class Watched(Simulation):
         assert scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == self._free_at_start
         assert scheduler.get_request_counts() == (0, 0) and not scheduler.requests
         assert not (policy.waiting or policy.prefilling or policy.decoding or policy.backlog.tokens)
-        assert not (policy._order or policy._quotas._taken or policy._quotas._held)
+        assert not (policy._order or policy.quotas._taken or policy.quotas._held)
         assert not (policy._present or policy._lateness._jobs or policy._turns._next)
         assert not any(getattr(scheduler.encoder_cache_manager, "cached", {}).values())
 

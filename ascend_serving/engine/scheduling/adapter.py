@@ -9,11 +9,13 @@ from collections import Counter
 from itertools import chain
 from typing import Any
 
+from vllm.logger import init_logger
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.request import Request, RequestStatus
 
 from ascend_serving.config.errors import LaunchError
+from ascend_serving.engine.compat import drafts
 from ascend_serving.engine.compat.scheduler import hooked_scheduler
 from ascend_serving.engine.kv.cache import make_cache
 from ascend_serving.engine.kv.pins import Pins
@@ -28,6 +30,7 @@ from ascend_serving.scheduler.job import Job
 from ascend_serving.scheduler.policy import Plan, Policy
 from ascend_serving.scheduler.settings import Settings
 
+logger = init_logger("vllm.ascend_serving")
 HookedScheduler: Any = hooked_scheduler()
 status.install()
 reconfigure.install()
@@ -53,7 +56,12 @@ class AscendScheduler(HookedScheduler):
         self.pins = Pins(self, launch.cache)
         self.view = View(self, self.cache)
         # `policy` is vLLM's own attribute.
-        self.planner = Policy(launch.policy, describe_engine(self, self.pins.blocks), self.view)
+        engine = describe_engine(self, self.pins.blocks)
+        self.planner = Policy(launch.policy, engine, self.view)
+        if (chosen := self.planner.drafts) and len(engine.draft_lengths) > 1:
+            drafts.choose_lengths(self, lambda: chosen.length)
+        elif engine.draft_lengths and (why := drafts.why_fixed(self.vllm_config)):
+            logger.info("Each draft has %d tokens: %s.", self.num_spec_tokens, why)
         self.max_num_scheduled_tokens = self.planner.settings.step_tokens
         self.waiting: Any = WaitingQueue(self._on_waiting, self.tally)
         self.rejected: Counter[str] = Counter()
@@ -167,6 +175,8 @@ class AscendScheduler(HookedScheduler):
         now = time.monotonic()
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         self._catch_up(outputs, now)
+        if drafted := scheduler_output.scheduled_spec_decode_tokens:
+            self._count_accepted(drafted, outputs)
         self.planner.step_finished(now)
         self._shed(outputs, now)
         return outputs
@@ -186,6 +196,16 @@ class AscendScheduler(HookedScheduler):
             job = jobs.get(request.request_id)
             if job and request.status == RequestStatus.WAITING_FOR_STREAMING_REQ:
                 self.planner.withdrawn(job)
+
+    def _count_accepted(
+        self, drafted: dict[str, list[int]], outputs: dict[int, EngineCoreOutputs]
+    ) -> None:
+        assert self.planner.drafts
+        for output in chain.from_iterable(batch.outputs for batch in outputs.values()):
+            # An answer's end cuts its last drafts short, whether or not they were right.
+            if output.request_id in drafted and output.new_token_ids and not output.finished:
+                tokens = len(drafted[output.request_id])
+                self.planner.drafts.verified(tokens, len(output.new_token_ids) - 1)
 
     def _shed(self, outputs: dict[int, EngineCoreOutputs], now: float) -> None:
         for shed in self.planner.take_shed(now):

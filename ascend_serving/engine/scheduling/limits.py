@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ascend_serving.engine.compat import kv
+from ascend_serving.engine.compat.drafts import draft_lengths
 from ascend_serving.scheduler.settings import Engine
 
 _LENGTHS_KEPT = 1 << 16
@@ -20,7 +21,7 @@ def describe_engine(scheduler: Any, pinned_blocks: int) -> Engine:
         max_length=scheduler.max_model_len,
         total_blocks=scheduler.kv_cache_manager.block_pool.get_num_free_blocks() - pinned_blocks,
         blocks_for=_block_counter(scheduler),
-        decode_tokens=1 + scheduler.num_spec_tokens,
+        draft_lengths=draft_lengths(scheduler),
         graph_sizes=tuple(config.compilation_config.cudagraph_capture_sizes or ()),
         max_loras=config.lora_config.max_loras if config.lora_config else math.inf,
         min_chunk=scheduler.cache_config.block_size if scheduler.aligns_to_blocks else 1,

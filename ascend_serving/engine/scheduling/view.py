@@ -24,6 +24,9 @@ class View:
     def free_blocks(self) -> int:
         return self._pool.get_num_free_blocks() - self._watermark * bool(self._scheduler.running)
 
+    def draft_tokens(self) -> int:
+        return sum([len(request.spec_token_ids) for request in self._scheduler.running])
+
     def lookup(self, job: Job) -> int:
         request = self._requests[job.id]
         blocks, job.cached, job.shared_prefix = kv.find_hit(self._scheduler, request)
