@@ -3,14 +3,13 @@
     python -m benchmarks.estimates MEASURED [--aiconfigurator CHECKOUT]
 
 MEASURED has a folder for each of LLMServingSim's example runs on RTX PRO 6000 cards, with its
-`meta.json` and `requests.jsonl`. Each run's requests are replayed against an emulated server with
-its launch flags. Exits 1 if a mean TPOT or a throughput is off by over 15%.
+`meta.json` and `requests.jsonl`. Each run's requests go through vLLM's scheduler in simulation,
+with its launch flags. Exits 1 if a mean TPOT or a throughput is off by over 15%.
 """
 
 import argparse
 import json
 import sys
-import tempfile
 from pathlib import Path
 
 import pandas as pd
@@ -20,9 +19,11 @@ from ascend_serving.bench.estimate.costs import estimate
 from ascend_serving.bench.estimate.deployment import Deployment
 from ascend_serving.bench.estimate.model import describe
 from ascend_serving.bench.estimate.precision import FORMATS, Precision, of_checkpoint
+from ascend_serving.bench.report import make_report
+from ascend_serving.bench.trace import Trace
+from ascend_serving.cli.flags import parse_simulated_line, prepare_for_simulating
 from ascend_serving.scheduler.cost.model import Work
-from benchmarks.emulation import replay_emulated
-from benchmarks.real_server import command
+from ascend_serving.scheduler.job import Target
 from tests.support.model_kinds import PUBLISHED
 
 TOLERANCE = 0.15
@@ -35,37 +36,35 @@ SAME_CONFIG = {
 
 def against_run(run: Path) -> float:
     """Prints the errors, and returns the larger of TPOT's and throughput's."""
+    from ascend_serving.bench.lockstep import simulation_of
+    from ascend_serving.bench.replica import make_replica
+
     launch = json.loads((run / "meta.json").read_text())["engine_kwargs"]
-    real = pd.read_json(run / "requests.jsonl", lines=True, convert_dates=False)
-    folder = Path(tempfile.mkdtemp())
-    config = next(config for name, config in PUBLISHED.items() if name in launch["model"])
-    (folder / "config.json").write_text(json.dumps(config))
-    trace = {
-        "TIMESTAMP": real.queued_ts - real.queued_ts.min(),
-        "ContextTokens": real.input_toks,
-        "GeneratedTokens": real.output_toks,
-    }
-    pd.DataFrame(trace).sort_values("TIMESTAMP").to_csv(folder / "trace.csv", index=False)
-
-    def flags(*names: str) -> list[str]:
-        return [f"--{name.replace('_', '-')}={launch[name]}" for name in names]
-
-    split = flags("tensor_parallel_size", "data_parallel_size")
-    split += ["--enable-expert-parallel"] * launch["enable_expert_parallel"]
-    profile = folder / "profile.yaml"
-    command("profile", "--model", folder, "--card", "rtx-pro-6000", "--output", profile, *split)
-    line = [*split, *flags("max_num_seqs", "max_num_batched_tokens"), "--api-server-count=1"]
-    report = replay_emulated(folder, profile, line, [folder / "trace.csv"])
-    if report["completed"] < len(real):
-        sys.exit(f"Some requests failed: {report['error_messages']}")
+    real = pd.DataFrame(map(json.loads, (run / "requests.jsonl").read_text().splitlines()))
+    real = real.sort_values("queued_ts")
+    columns = real.queued_ts - real.queued_ts.min(), real.input_toks, real.output_toks
+    trace = Trace(*(column.to_numpy() for column in columns))
+    deployment = Deployment(
+        describe(next(config for name, config in PUBLISHED.items() if name in launch["model"])),
+        read_card("rtx-pro-6000"),
+        Precision(),
+        launch["tensor_parallel_size"],
+        launch["data_parallel_size"],
+        launch["enable_expert_parallel"],
+    )
+    flags = [f"--{name}={launch[name]}" for name in ("max_num_seqs", "max_num_batched_tokens")]
+    replica = make_replica(parse_simulated_line(flags), estimate(deployment, run.name))
+    report = make_report(simulation_of(trace, replica, deployment.data_parallel).run(), Target())
+    if report.completed < len(real):
+        sys.exit(f"Some requests failed: {report.error_messages}")
 
     gaps = (real.last_token_ts - real.first_token_ts) / (real.output_toks - 1)
     seconds = real.last_token_ts.max() - real.queued_ts.min()
     waits = real.first_token_ts - real.queued_ts
     figures = {
-        "mean TPOT ms": (gaps.mean() * 1e3, report["tpot_ms"]["mean"]),
-        "tokens/s": (real.output_toks.sum() / seconds, report["output_tokens_per_s"]),
-        "mean TTFT ms": (waits.mean() * 1e3, report["ttft_ms"]["mean"]),
+        "mean TPOT ms": (gaps.mean() * 1e3, report.tpot_ms.mean),
+        "tokens/s": (real.output_toks.sum() / seconds, report.output_tokens_per_s),
+        "mean TTFT ms": (waits.mean() * 1e3, report.ttft_ms.mean),
     }
     for name, (measured, ours) in figures.items():
         print(f"{run.name} {name}: {measured:.1f}, ours {ours:.1f}, {ours / measured - 1:+.1%}")
@@ -120,6 +119,7 @@ def main() -> int:
     options = parser.parse_args()
     if not (runs := sorted(file.parent for file in options.measured.glob("*/meta.json"))):
         parser.error(f"{options.measured} has no run")
+    prepare_for_simulating()
     if options.aiconfigurator:
         against_published_rows(options.aiconfigurator)
     return int(max(map(against_run, runs)) > TOLERANCE)

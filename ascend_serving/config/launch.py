@@ -28,6 +28,8 @@ CHUNK_SIZE_WITH_SLO = 8192
 # Buffers for a hybrid model's block or a whole image, whose sizes only the workers learn.
 INDIVISIBLE_TOKENS, MOST_INDIVISIBLE_TOKENS = 8192, 16_384
 LARGE_BUFFER_TOKENS = 32_768
+# A budget above this is a whole context, not a step that someone has tuned.
+LARGEST_TUNED_STEP = 65_536
 # The wait is the OpenAI client's own time-out. The tokens take about 1.5 GiB of host memory.
 SERVER_QUEUE = QueueLimits(requests=16_384, tokens=32_000_000, wait=600.0)
 
@@ -109,7 +111,7 @@ def _chunk_size(keys: SchedulerKeys, given_budget: int | None = None) -> int:
         return keys.chunk_size or CHUNK_SIZE
     # A line that was tuned for vLLM gives its step as the budget, and the slo sizes steps within
     # that. A ModelArts line gives its whole context, which is too much to keep buffers for.
-    if keys.constraints == "engine" and given_budget and given_budget <= LARGE_BUFFER_TOKENS:
+    if keys.constraints == "engine" and given_budget and given_budget <= LARGEST_TUNED_STEP:
         return given_budget
     return CHUNK_SIZE_WITH_SLO
 
@@ -166,7 +168,7 @@ def _policy_notices(
             keys.constraints == "engine"
             and has_slo(keys)
             and not keys.chunk_size
-            and budget > max(step, LARGE_BUFFER_TOKENS)
+            and budget > max(step, LARGEST_TUNED_STEP)
         ),
         f"With chunking off, buffers are sized for a whole prompt of {step} tokens, which takes "
         "memory from the KV cache. Lower --max-model-len, or set "

@@ -11,8 +11,9 @@ import torch
 import torch_npu  # noqa: F401
 from vllm.plugins import load_general_plugins
 
-# vllm-ascend 0.35 imports these linear-attention kernels, which are not on PyPI. No test runs one.
-sys.modules["fla_npu.ops.ascendc"] = Mock()
+# vllm-ascend imports these linear-attention kernels and KV transports, and no test runs one.
+for name in ("fla_npu.ops.ascendc", "mooncake.engine", "mooncake.store"):
+    sys.modules[name] = Mock()
 load_general_plugins()
 # vLLM would import the whole stack again, in a new process, for each kind of model.
 import_module("vllm.model_executor.models.registry")._run_in_subprocess = lambda inspect: inspect()
@@ -53,7 +54,18 @@ def _turn(heads, angles, in_halves):
     pairs.copy_(torch.view_as_real(torch.view_as_complex(pairs.double().contiguous()) * turn))
 
 
-def mrope(positions, query, key, cache, head_size, *, mrope_section=None, rotary_mode="half"):
+def mrope(
+    positions,
+    query,
+    key,
+    cache,
+    head_size,
+    *,
+    mrope_section=None,
+    rotary_mode="half",
+    cache_mode=None,
+):
+    assert cache_mode in (None, "default")
     width = cache.shape[-1]
     assert query.dim() == key.dim() == cache.dim() == 2 and query.dtype == cache.dtype
     assert width % (16 if query.dtype == torch.float32 else 32) == 0

@@ -10,27 +10,9 @@ from ascend_serving.config.scheduler_choice import OUR_SCHEDULER
 from ascend_serving.engine.launch.resolved import launch_of
 from ascend_serving.ops.device import Device
 from tests.npu.stack import IS_0_23, configure
-from tests.support.deployments import DEPLOYMENTS, SLO, node, write_experts
+from tests.support.deployments import DEPLOYMENTS, SLO, node, options, write_experts
 from tests.support.harness import MODES, Watched, ours, trace
 from tests.support.launch_lines import ON, line
-
-OPTIONS = {
-    "scheduler_config": "max_num_batched_tokens max_num_seqs async_scheduling",
-    "cache_config": "block_size enable_prefix_caching",
-    "parallel_config": "tensor_parallel_size data_parallel_size enable_expert_parallel worker_cls",
-    "compilation_config": "cudagraph_mode cudagraph_capture_sizes",
-    "speculative_config": "method num_speculative_tokens",
-    "kv_transfer_config": "kv_connector kv_role",
-}
-
-
-def options(config):
-    return config.additional_config | {
-        name: getattr(section, name)
-        for part, names in OPTIONS.items()
-        if (section := getattr(config, part))
-        for name in names.split()
-    }
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ from ascend_serving.engine.worker.op_placement import decide
 from ascend_serving.engine.worker.vendor_ops import SWITCH, left_to_vendor
 from ascend_serving.ops.device import Device
 from ascend_serving.ops.registry import OPS
+from tests.npu.stack import IS_0_23
 from tests.support.launch_lines import ON, T
 from tests.support.op_cases import assert_agrees, assert_compiles, each_case, each_op
 
@@ -81,12 +82,14 @@ def vendor_ops_on_the_cpu(config):
     """What vllm-ascend's worker has set up by the time that it has loaded a model."""
     from vllm_ascend.ascend_config import get_ascend_config
     from vllm_ascend.ops import register_custom_ops as custom
-    from vllm_ascend.utils import set_weight_prefetch_method
 
-    with set_current_vllm_config(config):
-        set_weight_prefetch_method(get_ascend_config().weight_prefetch_config)
     library = torch.library.Library("vllm", "IMPL")
-    library.impl("maybe_chunk_residual", custom._maybe_chunk_residual_impl, "CPU")
+    if IS_0_23:
+        from vllm_ascend.utils import set_weight_prefetch_method
+
+        with set_current_vllm_config(config):
+            set_weight_prefetch_method(get_ascend_config().weight_prefetch_config)
+        library.impl("maybe_chunk_residual", custom._maybe_chunk_residual_impl, "CPU")
     library.impl("npu_rotary_embedding", custom.rope_forward_oot, "CPU")
     yield
     library._destroy()
@@ -109,6 +112,7 @@ def test_the_vendor_keeps_a_norm_with_a_bias(model):
     assert [case.op for case in cases_in(model, torch.float32)] == ["swiglu", "rope"]
 
 
+@pytest.mark.skipif(not IS_0_23, reason="later versions have no FlashComm2")
 def test_the_vendor_keeps_what_flashcomm2_shards_even_with_our_ops_on(config, model, monkeypatch):
     from vllm_ascend.ascend_config import get_ascend_config
 

@@ -9,6 +9,7 @@ from ascend_serving.engine.compat import ascend, check
 from ascend_serving.engine.launch.resolved import launch_of
 from ascend_serving.engine.plugin import cpu_platform
 from tests.npu.stack import IS_0_23, configure
+from tests.support.deployments import write_experts
 from tests.support.harness import MODES, ours, trace, watch
 from tests.support.launch_lines import ACCEPTED, CHUNKING, ON, REFUSED, SPECULATING, G, S, T, line
 from tests.support.model_kinds import write_kind
@@ -93,8 +94,9 @@ def test_flashcomm2_starts_and_recomputes(qwen, monkeypatch):
     assert_recomputes(configure(qwen, line("@chat", 4096, flags="-tp 2")), "FlashComm2")
 
 
-def test_context_parallelism_starts_and_recomputes(qwen):
-    assert_recomputes(configure(qwen, line("@chat", 4096, flags="-tp 4 -dcp 2")), "context")
+def test_context_parallelism_starts_and_recomputes(tmp_path):
+    words = line("@chat", 4096, flags="-tp 4 -dcp 2")
+    assert_recomputes(configure(write_experts(tmp_path), words), "context")
 
 
 def test_the_310p_recomputes(qwen, monkeypatch):
@@ -118,10 +120,12 @@ def test_graph_mode_adds_the_full_batch_to_the_platforms_sizes(tmp_path, flags, 
 
 
 def test_deepseek_v4_keeps_the_platforms_block_size(tmp_path):
-    config = configure(write_kind(tmp_path, "deepseek_v4"), line({S: CHUNKING}, 4096))
-    assert config.cache_config.block_size == 32
+    model = write_kind(tmp_path, "deepseek_v4")
+    with_ours, plain = (configure(model, line(keys, 4096)) for keys in ({S: CHUNKING}, None))
+    assert with_ours.cache_config.block_size == plain.cache_config.block_size < 128
 
 
+@pytest.mark.skipif(not IS_0_23, reason="in later versions the workers enlarge the block")
 def test_a_step_holds_a_hybrid_models_block(tmp_path):
     keys = CHUNKING | {"constraints": "engine"}
     flags = line({S: keys}, 8192, flags="--enable-prefix-caching")

@@ -43,7 +43,7 @@ _DECODE_GRAPHS = flag("compilation-config", cudagraph_mode="FULL_DECODE_ONLY")
 _ALONE = "plans each rank alone"
 
 DEPLOYMENTS = {
-    "tensor parallel": Deployment("-tp 4 --max-num-seqs 48" + _DECODE_GRAPHS, 12_288),
+    "tensor parallel": Deployment("-tp 4 --max-num-seqs 48" + _DECODE_GRAPHS, 49_152),
     "pipeline parallel": Deployment("-tp 2 -pp 2 --max-num-seqs 48", 4096),
     "speculation": Deployment("-tp 4 --max-num-seqs 20" + _DRAFTS + _DECODE_GRAPHS, 6144),
     "experts across ranks": Deployment(
@@ -63,6 +63,27 @@ DEPLOYMENTS = {
         _RANKS + _DRAFTS + _DECODE_GRAPHS + node("kv_consumer"), 96, warns=[_ALONE]
     ),
 }
+
+
+_OPTIONS = {
+    "scheduler_config": "max_num_batched_tokens max_num_seqs async_scheduling",
+    "cache_config": "block_size enable_prefix_caching",
+    "parallel_config": "tensor_parallel_size data_parallel_size pipeline_parallel_size "
+    "enable_expert_parallel worker_cls",
+    "compilation_config": "cudagraph_mode cudagraph_capture_sizes",
+    "speculative_config": "method num_speculative_tokens",
+    "kv_transfer_config": "kv_connector kv_role",
+}
+
+
+def options(config):
+    """What a line tunes, as the platform has left it in the engine's config."""
+    return config.additional_config | {
+        name: getattr(section, name)
+        for part, names in _OPTIONS.items()
+        if (section := getattr(config, part))
+        for name in names.split()
+    }
 
 
 def write_experts(folder):

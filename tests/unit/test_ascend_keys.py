@@ -71,7 +71,8 @@ def test_only_ranks_that_step_together_are_warned_of(experts, ranks):
         (16_384, {"chunk_size": 1024}, 1024, False),
         (16_384, {"slo": None}, 2048, False),
         (32_768, {"constraints": "modelarts"}, 8192, False),
-        (65_536, {}, 8192, True),
+        (40_960, {}, 40_960, False),
+        (131_072, {}, 8192, True),
     ],
 )
 def test_an_slo_keeps_the_step_that_a_line_was_tuned_for(budget, keys, step, warned):

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from pydantic import ValidationError
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
@@ -30,7 +31,7 @@ def configure(args: Any, usage_context: Any, create_config: Callable[[Any], Any]
     try:
         config = create_config(apply_launch(args, line, launch))
     except (ValueError, AssertionError, RuntimeError) as error:  # vllm-ascend refuses with each
-        raise LaunchError(f"vLLM says: {cause_of(error)}") from None
+        raise LaunchError(*_unknown_keys(error) or [f"vLLM says: {cause_of(error)}"]) from None
     if launch.policy and is_diffusion(config):
         raise LaunchError(f"A diffusion model needs vLLM's own scheduler. Remove {SCHEDULER}.")
     if launch.policy and (other := config.scheduler_config.scheduler_cls) != OUR_SCHEDULER:
@@ -42,6 +43,16 @@ def configure(args: Any, usage_context: Any, create_config: Callable[[Any], Any]
     for warning in launch.warnings:
         logger.warning("%s", warning)
     return config
+
+
+def _unknown_keys(error: Exception) -> list[str]:
+    faults = error.errors() if isinstance(error, ValidationError) else []
+    return [
+        f"This version of vllm-ascend has no key {'.'.join(map(str, fault['loc']))}. Correct it in "
+        "--additional-config, or remove it."
+        for fault in faults
+        if fault["type"] == "unexpected_keyword_argument"
+    ]
 
 
 def _serving_device() -> Choice:
