@@ -8,6 +8,8 @@ from torch import Tensor
 
 def packed_linear(weight: Tensor) -> Callable[[Tensor, Tensor | None], Tensor]:
     """Stores the weights in oneDNN's layout once, where `linear` would convert them every call."""
+    if weight.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return _in_fp32(weight)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
     multiply = torch.ops.mkldnn._linear_pointwise.default
 
@@ -18,3 +20,9 @@ def packed_linear(weight: Tensor) -> Callable[[Tensor, Tensor | None], Tensor]:
         return multiply(x, packed, bias, "none", [], "")
 
     return linear
+
+
+def _in_fp32(weight: Tensor) -> Callable[[Tensor, Tensor | None], Tensor]:
+    """For a processor on which oneDNN has no bf16, such as one with AVX2 alone."""
+    wide = packed_linear(weight.float())
+    return lambda x, bias: wide(x.float(), None if bias is None else bias.float()).to(x.dtype)
