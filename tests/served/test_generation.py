@@ -15,13 +15,14 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support.generate import JOB_STARTS, MODES
-from tests.support.models import REAL_MODEL, write_model
+from tests.support.models import real_model, write_model
 from tests.support.prompts import NEW_TOKENS, PROMPTS
 from tests.support.sampled_requests import FEW, LONG_PROMPT, NOT_WITH_DRAFTS, REQUESTS
 
 pytestmark = pytest.mark.slow
 
-FAMILIES = ("real", "Qwen2", "Qwen3")
+each_vllm = pytest.mark.each_vllm
+TINY = ("Qwen2", "Qwen3")
 PARALLEL = ("tensor_parallel_size", "pipeline_parallel_size")
 OLD_KEYWORDS = {
     "enable_chunked_prefill": True,
@@ -30,26 +31,69 @@ OLD_KEYWORDS = {
     "preemption_mode": "swap",
     "swap_space": 4,
 }
-NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
+NGRAM = {
+    "method": "ngram",
+    "num_speculative_tokens": 3,
+    "prompt_lookup_min": 1,
+    "prompt_lookup_max": 2,
+}
 CROWDED = {
     "batched": {"mode": "whole"},
     "preempting": {"mode": "preempting"},
-    "speculating": {"mode": "preempting", "speculative_config": NGRAM | {"prompt_lookup_min": 1}},
+    "speculating": {"mode": "preempting", "speculative_config": NGRAM},
 }
 
 
+def greedy(family, mode, **options):
+    ours = {"ASCEND_SERVING_OPS": "on"}
+    return {"model": family, "mode": mode, "dtype": "float32", "environment": ours} | options
+
+
+# In bf16 the least difference in arithmetic soon changes a token.
+SAMPLED = {"model": "wordy", "tokenizer": "real", "dtype": "bfloat16"}
+EVERY_MODE = {
+    # The real model is slow. Its job with drafts runs it with an slo.
+    **{f"real {mode}": greedy("real", mode) for mode in ("whole", "preempting")},
+    **{f"{family} {mode}": greedy(family, mode) for family in TINY for mode in MODES},
+}
+JOBS = {
+    **EVERY_MODE,
+    "real drafts": greedy("real", "slo", speculative_config=NGRAM, draft_lengths=[3, 0, 1, 3, 2]),
+    "ops off": greedy("Qwen3", "chunked", environment={"ASCEND_SERVING_OPS": "off"}),
+    "old keywords": greedy("Qwen2", "chunked", **OLD_KEYWORDS),
+    "alone": SAMPLED | {"mode": "whole", "work": "alone"},
+    **{name: SAMPLED | job | {"work": "together"} for name, job in CROWDED.items()},
+    **{kind: greedy("Qwen3", "preempting", **{kind: 2}) for kind in PARALLEL},
+}
+
+
+def each_job(*names, on_each_vllm=()):
+    """Only the jobs that the selected tests name are run."""
+    cases = [pytest.param(name, marks=[each_vllm] * (name in on_each_vllm)) for name in names]
+    return pytest.mark.parametrize("job", cases)
+
+
 @cache
-def reference(model):
-    loaded, outputs = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), []
-    with torch.no_grad():
-        for prompt in PROMPTS:
-            step, tokens, cache = prompt, [], None
-            while len(tokens) < NEW_TOKENS:
-                result = loaded(torch.tensor([step]), past_key_values=cache)
-                step, cache = [int(result.logits[0, -1].argmax())], result.past_key_values
-                tokens += step
-            outputs.append(tokens)
-    return outputs
+def loaded(model):
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+
+
+@torch.no_grad()
+def reference(model, answers):
+    """The best token of `transformers` at each place in the answers.
+
+    An answer that equals this is its greedy text, and one pass finds that out.
+    """
+    assert [len(answer) for answer in answers] == [NEW_TOKENS] * len(PROMPTS)
+    texts = [torch.tensor([p + answer[:-1]]) for p, answer in zip(PROMPTS, answers, strict=True)]
+    scores = [loaded(model)(text, logits_to_keep=NEW_TOKENS).logits[0] for text in texts]
+    return [each.argmax(-1).tolist() for each in scores]
+
+
+def assert_matches_transformers(job, models, result):
+    tokens = result["tokens"]
+    assert tokens == reference(models[JOBS[job]["model"]], tokens)
+    assert len({token for answer in tokens for token in answer}) > 10, "the model is degenerate"
 
 
 def run_engines(jobs, root, folder, **environment):
@@ -76,74 +120,80 @@ def run_engines(jobs, root, folder, **environment):
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    tiny = {family: write_model(tmp_path_factory.mktemp(family), family) for family in FAMILIES[1:]}
+    tiny = {family: write_model(tmp_path_factory.mktemp(family), family) for family in TINY}
     # The real tokenizer's vocabulary, so that stop strings and grammars have text to work on.
     wordy = write_model(tmp_path_factory.mktemp("wordy"), "Qwen3", vocab_size=49152, hidden_size=64)
-    return tiny | {"real": REAL_MODEL, "wordy": wordy}
+    return tiny | {"real": real_model(), "wordy": wordy}
 
 
 @pytest.fixture(scope="module")
-def result_of(models, tmp_path_factory, pytestconfig):
-    def greedy(family, mode, **options):
-        ours = {"ASCEND_SERVING_OPS": "on"}
-        job = {"model": models[family], "mode": mode, "dtype": "float32", "environment": ours}
-        return job | options
-
-    # In bf16 the least difference in arithmetic soon changes a token.
-    sampled = {"model": models["wordy"], "tokenizer": REAL_MODEL, "dtype": "bfloat16"}
+def result_of(models, tmp_path_factory, request):
+    tests = [item for item in request.session.items if item.module is request.module]
+    wanted = {test.callspec.params["job"] for test in tests}
+    wanted |= {"alone"} if wanted & set(CROWDED) else set()
     jobs = {
-        **{(family, mode): greedy(family, mode) for family in FAMILIES for mode in MODES},
-        "ops off": greedy("Qwen3", "chunked", environment={"ASCEND_SERVING_OPS": "off"}),
-        "old keywords": greedy("Qwen2", "chunked", **OLD_KEYWORDS),
-        "alone": sampled | {"mode": "whole", "work": "alone"},
-        **{name: sampled | job | {"work": "together"} for name, job in CROWDED.items()},
-        **{kind: greedy("Qwen3", "preempting", **{kind: 2}) for kind in PARALLEL},
+        name: job | {key: models[job[key]] for key in ("model", "tokenizer") if key in job}
+        for name, job in JOBS.items()
+        if name in wanted
     }
     # An empty CUDA_VISIBLE_DEVICES makes vLLM believe that Triton works.
     environment = {"ASCEND_SERVING_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
-    return run_engines(jobs, pytestconfig.rootpath, tmp_path_factory.mktemp("jobs"), **environment)
+    folder = tmp_path_factory.mktemp("jobs")
+    return run_engines(jobs, request.config.rootpath, folder, **environment)
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_mode_matches_transformers(family, mode, models, result_of):
-    result, expected = result_of((family, mode)), reference(models[family])
-    assert len({token for tokens in expected for token in tokens}) > 10, "the model is degenerate"
-    assert result["tokens"] == expected
-    assert result["preemptions"] > 0 or mode != "preempting"
-    assert "add_rms_norm: pytorch" in result["log"] and "vendor" not in result["log"]
+@each_job(*EVERY_MODE, on_each_vllm=("real preempting", "Qwen2 whole", "Qwen3 chunked"))
+def test_every_mode_matches_transformers(job, models, result_of):
+    result = result_of(job)
+    assert_matches_transformers(job, models, result)
+    assert result["preemptions"] > 0 or JOBS[job]["mode"] != "preempting"
+    assert " rms_norm: pytorch" in result["log"] and "vendor" not in result["log"]
 
 
-def test_the_vendors_layers_give_the_same_output(models, result_of):
-    assert result_of("ops off")["tokens"] == reference(models["Qwen3"])
-    assert "the vendor's layers run" in result_of("ops off")["log"]
+@each_vllm
+@each_job("real drafts")
+def test_drafts_of_a_changing_length_leave_the_text_alone(job, models, result_of):
+    result = result_of(job)
+    assert_matches_transformers(job, models, result)
+    assert max(draft["length"] for draft in result["drafts"]) == 3
+    assert all(draft["length"] <= draft["asked"] for draft in result["drafts"])
+    assert result["turns"] < 0.9 * len(PROMPTS) * NEW_TOKENS, "few drafts were accepted"
 
 
-def test_llm_takes_the_old_keywords(models, result_of):
-    assert result_of("old keywords")["tokens"] == reference(models["Qwen2"])
-    assert "preempted requests recompute" in result_of("old keywords")["log"]
+@each_job("ops off")
+def test_the_vendors_layers_give_the_same_output(job, models, result_of):
+    assert_matches_transformers(job, models, result_of(job))
+    assert "the vendor's layers run" in result_of(job)["log"]
 
 
-@pytest.mark.parametrize("kind", PARALLEL)
-def test_two_workers_each_run_our_ops_and_give_the_same_output(kind, models, result_of):
-    assert result_of(kind)["tokens"] == reference(models["Qwen3"])
-    assert result_of(kind)["log"].count("add_rms_norm: pytorch") == 2
+@each_job("old keywords")
+def test_llm_takes_the_old_keywords(job, models, result_of):
+    assert_matches_transformers(job, models, result_of(job))
+    assert "preempted requests recompute" in result_of(job)["log"]
 
 
-@pytest.mark.parametrize("crowd", CROWDED)
-def test_a_request_gets_the_same_answer_in_a_crowd_as_alone(crowd, result_of):
-    result, expected = result_of(crowd), result_of("alone")["answers"]
-    if crowd == "speculating":
+@each_job(*PARALLEL)
+def test_two_workers_each_run_our_ops_and_give_the_same_output(job, models, result_of):
+    assert_matches_transformers(job, models, result_of(job))
+    assert result_of(job)["log"].count("add_rms_norm: pytorch") == 2
+
+
+@each_job(*CROWDED, on_each_vllm=("preempting", "speculating"))
+def test_a_request_gets_the_same_answer_in_a_crowd_as_alone(job, result_of):
+    result, expected = result_of(job), result_of("alone")["answers"]
+    if job == "speculating":
         expected = {name: expected[name] for name in REQUESTS if name not in NOT_WITH_DRAFTS}
     for answers in result["rounds"]:
         assert [name for name in expected if answers[name] != expected[name]] == []
     assert result["cached"] > 0
-    assert (result["preemptions"] > 0) == (crowd != "batched")
-    assert (result["drafts"] > 0) == (crowd == "speculating")
+    assert (result["preemptions"] > 0) == (job != "batched")
+    assert bool(result["drafts"]) == (job == "speculating")
 
 
-def test_the_sampling_parameters_take_effect(result_of):
-    answers = result_of("alone")["answers"]
+@each_vllm
+@each_job("alone")
+def test_the_sampling_parameters_take_effect(job, result_of):
+    answers = result_of(job)["answers"]
     text = {name: answer["text"][0] for name, answer in answers.items()}
     assert text["seed"] != text["another seed"] and len(set(answers["n"]["text"])) == 3
     assert set(answers["allowed_token_ids"]["tokens"][0]) <= set(FEW)
@@ -156,12 +206,15 @@ def test_the_sampling_parameters_take_effect(result_of):
     assert not any("error" in answer["ends"] for answer in answers.values())
 
 
-def test_by_default_the_ops_are_raced_and_every_start_chooses_alike(result_of):
-    logs = [result_of(name)["log"] for name in ("alone", *CROWDED)]
-    first, *later = [re.findall(r"\w+: \w+.* \(ours took .* tokens\)", log) for log in logs]
-    assert len(first) >= 4 and all(choices == first for choices in later)
+@each_job(*CROWDED)
+def test_by_default_the_ops_are_raced_and_every_start_chooses_alike(job, result_of):
+    logs = [result_of(name)["log"] for name in ("alone", job)]
+    first, later = [re.findall(r"\w+: \w+.* \(ours took .* tokens\)", log) for log in logs]
+    assert len(first) >= 4 and later == first
 
 
-def test_a_harmful_request_fails_alone(result_of):
-    for name, outcome in result_of("alone")["harmful"].items():
+@each_vllm
+@each_job("alone")
+def test_a_harmful_request_fails_alone(job, result_of):
+    for name, outcome in result_of(job)["harmful"].items():
         assert outcome == "error" or outcome.startswith("refused"), name

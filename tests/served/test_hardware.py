@@ -59,5 +59,5 @@ def test_a_short_generation(card, tmp_path, pytestconfig):
     result = run_engines(jobs, pytestconfig.rootpath, tmp_path)(card)
     assert f"Ops on {card}" in result["log"] and "failed its self-check" not in result["log"]
     # Half precision drifts from fp32 at some point, so compare how the answers begin.
-    pairs = zip(result["tokens"], reference(model), strict=True)
+    pairs = zip(result["tokens"], reference(model, result["tokens"]), strict=True)
     assert sum(ours[:3] == theirs[:3] for ours, theirs in pairs) >= 5

@@ -14,7 +14,7 @@ from ascend_serving.scheduler.cost.model import Work
 from tests.support.models import REAL_MODEL, real_model
 from tests.support.serving import metric, serving, wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.each_vllm]
 
 KEYS = {
     "enabled": True,
@@ -105,6 +105,16 @@ def test_a_grammar_ends_the_answer_despite_ignore_eos(client):
     assert choice.message.content in ("yes", "no") and choice.finish_reason == "stop"
 
 
+def test_a_grammar_that_ends_before_min_tokens_wins_or_is_a_400(client):
+    """Newer vLLM lets the answer end there."""
+    try:
+        (choice,) = chat(client, extra_body=YES_OR_NO | {"min_tokens": 8}).choices
+    except openai.BadRequestError as error:
+        assert "Remove min_tokens" in error.message
+    else:
+        assert choice.message.content in ("yes", "no") and choice.finish_reason == "stop"
+
+
 def test_min_tokens_holds_where_the_grammar_can_go_on(client):
     letters = {"structured_outputs": {"regex": "[a-z]+"}, "min_tokens": 6}
     assert chat(client, max_tokens=6, extra_body=letters).usage.completion_tokens == 6
@@ -113,13 +123,12 @@ def test_min_tokens_holds_where_the_grammar_can_go_on(client):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        (YES_OR_NO | {"min_tokens": 8}, "Remove min_tokens"),
         (YES_OR_NO | {"allowed_token_ids": [300]}, "Remove allowed_token_ids"),
-        ({"structured_outputs": {"json": ""}}, "does not compile"),
+        ({"structured_outputs": {"json": ""}}, "does not compile|cannot be an empty"),
         ({"structured_outputs": {"json_object": False}}, "json_object"),
         ({"bad_words": [" "]}, "bad_words"),
         ({"top_k": 10**30, "temperature": 1}, "top_k"),
-        ({"vllm_xargs": {"theirs": [10**30]}}, "theirs"),
+        ({"vllm_xargs": {"theirs": [10**30]}}, "theirs|extra_args"),
         ({"repetition_detection": {"max_pattern_size": 10**30, "min_count": 2}}, "pattern_size"),
         ({"repetition_penalty": 1e300}, "repetition_penalty"),
     ],

@@ -1,6 +1,7 @@
 """Each way to launch, and each way to install, as real processes."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import httpx
 import pytest
 
 from tests.support.launch_lines import CHUNKING, S, line
-from tests.support.models import REAL_MODEL
+from tests.support.models import real_model
 from tests.support.serving import serving
 
 pytestmark = pytest.mark.slow
@@ -38,7 +39,7 @@ def assert_serves_through_our_scheduler(url):
     assert httpx.get(f"{url}/v1/ascend_serving/steps").json()["steps"]
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", ["serve", "vllm serve", "api_server"])
 def test_a_refusal_exits_2_with_no_traceback(way, qwen):
     loopback = "--host 127.0.0.1 --port 0 --enable-prefix-caching"
     done = run(*WAYS[way], qwen, *line({S: CHUNKING}, 4096, 5000, loopback))
@@ -47,24 +48,17 @@ def test_a_refusal_exits_2_with_no_traceback(way, qwen):
     assert "Traceback" not in done.stdout + done.stderr
 
 
-def test_too_small_a_cache_names_the_flags_with_no_traceback():
-    flags = "--host 127.0.0.1 --port 0 --kv-cache-memory-bytes 5M"
-    done = run(*WAYS["serve"], REAL_MODEL, *line("@demo", 512), *flags.split())
-    log = done.stdout + done.stderr
-    assert done.returncode == 1
-    assert "maximum model length is" in log and "raise --kv-cache-memory-bytes" in log
-    assert "Traceback" not in log
-
-
 def test_check_prints_only_json(qwen):
     done = run(*WAYS["check"], qwen, "--device", "npu", "--json", *line("@demo", 4000))
     assert (done.returncode, json.loads(done.stdout)["max_num_batched_tokens"]) == (0, 4096)
 
 
+@pytest.mark.each_vllm
 def test_doctor():
     done = run(BIN / "ascend-serving", "doctor", "--json")
     found = json.loads(done.stdout)
     assert (done.returncode, found["problems"], len(found["ops"])) == (0, [], 4)
+    assert found["vllm_check"]["passed"] and "cpu" in found["vllm_check"]["changed"]
     assert all(op["self_check"] == "passed" and op["vendor_us"] > 0 for op in found["ops"].values())
 
 
@@ -89,28 +83,43 @@ def install(source, folder):
     return folder / "bin/python"
 
 
-@pytest.fixture
-def checkout(pytestconfig, tmp_path):
+@pytest.fixture(scope="module")
+def checkout(pytestconfig, tmp_path_factory):
     """A copy, since a build leaves files behind."""
     skipped = shutil.ignore_patterns(".*", "build", "results", "*.egg-info", "__pycache__")
-    return shutil.copytree(
-        pytestconfig.rootpath, tmp_path / "source", symlinks=True, ignore=skipped
-    )
+    folder = tmp_path_factory.mktemp("checkout") / "source"
+    return shutil.copytree(pytestconfig.rootpath, folder, symlinks=True, ignore=skipped)
 
 
-def test_the_wheel_serves_through_vllm_serve(checkout, tmp_path):
-    run(BIN / "uv", "build", "--out-dir", tmp_path, checkout, check=True)
-    python = install(next(tmp_path.glob("*.whl")), tmp_path / "env")
-    command = [python, BIN / "vllm", "serve", REAL_MODEL, *line("@demo", 512)]
+@pytest.fixture(scope="module")
+def wheel(checkout):
+    run(BIN / "uv", "build", "--out-dir", checkout.parent, checkout, check=True)
+    return next(checkout.parent.glob("*.whl"))
+
+
+@pytest.mark.each_vllm
+def test_installing_leaves_vllm_and_torch_in_place(wheel):
+    done = run(BIN / "uv", "pip", "install", "--dry-run", "--python", sys.executable, wheel)
+    assert set(re.findall(r"^ [-+] ([\w-]+)", done.stderr, re.MULTILINE)) == {"ascend-serving"}
+
+
+def test_the_wheel_serves_through_vllm_serve(wheel, tmp_path):
+    python = install(wheel, tmp_path / "env")
+    command = [python, BIN / "vllm", "serve", real_model(), *line("@demo", 512)]
     with serving(command, tmp_path / "log", cwd=tmp_path) as url:
         assert_serves_through_our_scheduler(url)
 
 
-def test_a_git_url_serves_through_the_api_server_module(checkout, tmp_path):
+def test_from_a_git_url_too_small_a_cache_names_the_flags_with_no_traceback(checkout, tmp_path):
+    """That message is the engine's, so the plugin has loaded in both processes."""
     git = ["git", "-C", checkout, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for words in (["init"], ["add", "."], ["commit", "-m", "Test"]):
         run(*git, *words, check=True)
     python = install(f"git+file://{checkout}", tmp_path / "env")
-    command = [python, *WAYS["api_server"][1:], REAL_MODEL, *line("@demo", 512)]
-    with serving(command, tmp_path / "log", cwd=tmp_path) as url:
-        assert_serves_through_our_scheduler(url)
+    flags = "--host 127.0.0.1 --port 0 --kv-cache-memory-bytes 5M"
+    command = [python, "-m", "ascend_serving", "serve", real_model()]
+    done = run(*command, *line("@demo", 512, flags=flags), cwd=tmp_path)
+    log = done.stdout + done.stderr
+    assert done.returncode == 1
+    assert "maximum model length is" in log and "raise --kv-cache-memory-bytes" in log
+    assert "Traceback" not in log

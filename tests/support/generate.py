@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import traceback
+from itertools import cycle
 from pathlib import Path
 from unittest.mock import patch
 
@@ -30,7 +31,7 @@ def greedy(llm):
     return {"tokens": [list(output.outputs[0].token_ids) for output in outputs]}
 
 
-def run(model, mode, work="greedy", **options):
+def run(model, mode, work="greedy", draft_lengths=(), **options):
     from ascend_serving import LLM
     from tests.support import sampled_requests
 
@@ -47,11 +48,18 @@ def run(model, mode, work="greedy", **options):
     )
     engine = llm.llm_engine.engine_core.engine_core
     schedule, preempted, drafts = engine.scheduler.schedule, [], []
+    lengths, asked, turns = cycle(draft_lengths), {}, []
 
-    def watched():
-        output = schedule()
+    def watched(*args):
+        output = schedule(*args)
         preempted.extend(output.preempted_req_ids)
-        drafts.extend(output.scheduled_spec_decode_tokens.values())
+        turns.extend(output.num_scheduled_tokens)
+        for name, tokens in output.scheduled_spec_decode_tokens.items():
+            if length := sum(token >= 0 for token in tokens):  # The rest is padding.
+                drafts.append({"length": length, "asked": asked.get(name, length)})
+        if draft_lengths and hasattr(output, "num_spec_tokens_to_schedule"):
+            output.num_spec_tokens_to_schedule = length = next(lengths)
+            asked.update(dict.fromkeys(output.num_scheduled_tokens, length))
         return output
 
     engine.scheduler.schedule = watched
@@ -59,7 +67,7 @@ def run(model, mode, work="greedy", **options):
         result = greedy(llm) if work == "greedy" else getattr(sampled_requests, work)(llm)
     finally:
         engine.shutdown()
-    return result | {"preemptions": len(preempted), "drafts": len(drafts)}
+    return result | {"preemptions": len(preempted), "drafts": drafts, "turns": len(turns)}
 
 
 def attempt(environment=(), **job):

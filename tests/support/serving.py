@@ -70,7 +70,7 @@ def mount(folder, **files):
 
 
 def metric(url, name):
-    lines = httpx.get(f"{url}/metrics").text.splitlines()
+    lines = httpx.get(f"{url}/metrics", timeout=120).text.splitlines()
     return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
 
 

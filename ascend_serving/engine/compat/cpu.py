@@ -24,6 +24,7 @@ class StandaloneSymbol(Symbol):
         return None if V1_SWITCH.exists else super().problem()
 
 
+NATIVE_BF16 = Symbol("torch.cpu:_is_avx512_bf16_supported()")
 INSPECT_MODEL = Symbol("vllm.model_executor.models.registry:_run_in_subprocess(fn)")
 JIT_WARM_UP = Symbol("vllm.config.kernel:KernelConfig.enable_jit_warmup", optional=True)
 KV_LAYOUTS = Symbol("vllm.v1.kv_cache_interface:KVCacheLayout", optional=True)
@@ -60,11 +61,16 @@ V1_VERIFY_DRAFTS = V1Symbol(
 
 _RUNNER = "vllm.v1.worker.cpu.standalone_model_runner:StandaloneCPUModelRunner"
 STANDALONE_RUNNER = StandaloneSymbol(f"{_RUNNER}(vllm_config, device)")
-PREPARE_INPUTS = StandaloneSymbol(
-    f"{_RUNNER}.prepare_inputs(self, scheduler_output, batch_req_state)"
+LOAD_MODEL = StandaloneSymbol(f"{_RUNNER}.load_model(self, ...)")
+EXECUTE_MODEL = StandaloneSymbol(f"{_RUNNER}.execute_model(self, scheduler_output, ...)")
+PREPARE_INPUTS = StandaloneSymbol(f"{_RUNNER}.prepare_inputs(self, scheduler_output, ...)")
+SAMPLE = StandaloneSymbol(f"{_RUNNER}.sample(self, hidden_states, input_batch, ...)")
+MASKS_PER_REQUEST = StandaloneSymbol(
+    "vllm.v1.worker.cpu.structured_outputs:CPUStructuredOutputsWorker.mask_stride"
 )
-SAMPLE = StandaloneSymbol(f"{_RUNNER}.sample(self, hidden_states, input_batch, grammar_output)")
-SAMPLE_TOKENS = StandaloneSymbol(f"{_RUNNER}.sample_tokens(self, grammar_output)")
+DRAFT_LENGTH = StandaloneSymbol(
+    "vllm.v1.core.sched.output:SchedulerOutput.num_spec_tokens_to_schedule"
+)
 RECEIVE_SAMPLES = StandaloneSymbol(f"{_RUNNER}.update_pp_decode_requests(self)")
 UNSUPPORTED_FEATURES = StandaloneSymbol(
     "vllm.config:VllmConfig._get_standalone_cpu_model_runner_unsupported_features(self)"
@@ -117,10 +123,38 @@ DRAW_TOKENS = StandaloneSymbol(
 )
 
 
+def has_v1_runner() -> bool:
+    return V1_SWITCH.exists
+
+
+def has_native_bf16() -> bool:
+    return NATIVE_BF16.get()()
+
+
 def choose_runner() -> None:
     """vLLM would prefer its Triton runner wherever Triton seems usable."""
     if V1_SWITCH.exists:
         os.environ[V1_SWITCH.name] = "0"
+
+
+@functools.cache
+def allow_speculation() -> None:
+    """vLLM refuses it for the standalone runner, to which we add it."""
+    UNSUPPORTED_FEATURES.wrap(_unsupported_features)
+
+
+def _unsupported_features(original: Any, config: Any) -> list[str]:
+    refused: list[str] = original(config)
+    if config.speculative_config is None:
+        return refused
+    # The runner's code for these expects one token for each request.
+    others = {
+        "pipeline parallelism": config.parallel_config.pipeline_parallel_size > 1,
+        "watermarking": config.watermark_config is not None,
+        "sampling masks": config.model_config.return_sampling_mask,
+    }
+    pairs = [f"speculative decoding with {name}" for name, used in others.items() if used]
+    return [name for name in refused if name != "speculative decoding"] + pairs
 
 
 def skip_kernel_warm_up(config: Any) -> None:

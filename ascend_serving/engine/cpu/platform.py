@@ -25,7 +25,7 @@ class TorchCpuPlatform(CpuPlatform):
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
         # Steers `--dtype auto`: emulated bf16 is several times slower than fp32.
-        if torch.cpu._is_avx512_bf16_supported():
+        if cpu.has_native_bf16():
             return [torch.bfloat16, torch.float32]
         return [torch.float32]
 
@@ -42,7 +42,7 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
-        return not cpu.V1_SWITCH.exists
+        return not cpu.has_v1_runner()
 
     @classmethod
     def inference_mode(cls) -> Any:
@@ -84,6 +84,7 @@ class TorchCpuPlatform(CpuPlatform):
             parallel.worker_cls = WORKER
         if parallel.worker_cls == WORKER:
             _require_kernels_for(vllm_config.speculative_config)
+            cpu.allow_speculation()
         parallel.enable_dbo = False
         vllm_config.scheduler_config.async_scheduling = False
         vllm_config.profiler_config.torch_profiler_dump_cuda_time_total = False
@@ -99,7 +100,7 @@ class TorchCpuPlatform(CpuPlatform):
 
 def _require_kernels_for(speculation: Any) -> None:
     if speculation and (
-        speculation.method != "ngram" or speculation.rejection_sample_method == "synthetic"
+        speculation.method != "ngram" or speculation.rejection_sample_method in ("synthetic", "fly")
     ):
         raise NotImplementedError(
             'The CPU platform speculates only with "method": "ngram", at its true acceptance '

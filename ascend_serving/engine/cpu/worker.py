@@ -31,7 +31,7 @@ _torch_ops = cpu.define_torch_ops(_map_slots)
 def _install_kernels() -> None:
     check.require([check.Part.CPU])
     cpu.do_without_kernels()
-    (v1_runner if cpu.V1_SWITCH.exists else standalone_runner).install()
+    (v1_runner if cpu.has_v1_runner() else standalone_runner).install()
 
 
 class TorchCpuWorker(CPUWorker):

@@ -19,6 +19,8 @@ from ascend_serving.ops.selfcheck import DTYPES, Case
 
 # By exact class: a subclass, such as the 310P's or a multimodal rope, computes something else.
 _NORMS = {"RMSNorm", "AscendRMSNorm"}
+# In a model that vLLM builds from `transformers`, which adds the residual itself.
+_NORMS_WITHOUT_RESIDUAL = {"TPAwareRMSNorm"}
 _ACTIVATIONS = {"SiluAndMul", "AscendSiluAndMul"}
 _ROPES = {
     "RotaryEmbedding",
@@ -54,6 +56,8 @@ def _cases_of(layer: Any, dtype: torch.dtype) -> list[Case]:
     kind = type(layer).__name__ if dtype in DTYPES else None
     if kind in _NORMS and _is_plain_norm(layer, dtype):
         return [Case(op, layer.hidden_size, dtype) for op in ("rms_norm", "add_rms_norm")]
+    if kind in _NORMS_WITHOUT_RESIDUAL and _is_plain_norm(layer, dtype):
+        return [Case("rms_norm", layer.hidden_size, dtype)]
     if kind in _ACTIVATIONS:
         return [Case("swiglu", _SWIGLU_WIDTH, dtype)]
     if kind in _ROPES and layer.cos_sin_cache.dtype == dtype:

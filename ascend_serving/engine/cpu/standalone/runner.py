@@ -8,6 +8,10 @@ from ascend_serving.engine.cpu.standalone import batch, logits
 
 
 def install() -> None:
+    # Its base class exists only in a vLLM that has this runner.
+    from ascend_serving.engine.cpu.standalone.speculation import SpeculatingRunner
+
+    cpu.STANDALONE_RUNNER.replace(SpeculatingRunner)
     cpu.GATHER_BLOCK_TABLE.replace(batch.gather_block_table)
     cpu.MAP_SLOTS.replace(batch.map_slots)
     cpu.POSITIONS.replace(batch.write_positions)
