@@ -11,25 +11,38 @@ from ascend_serving.ops.device import Device
 def run(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="ascend-serving doctor",
-        description="Show the device, the versions, and which ops are ours and why. "
-        "Exits 1 if it finds a problem.",
+        description="Show the device, the versions, whether this vLLM has all that we use, and "
+        "which ops are ours and why. Exits 1 if it finds a problem.",
     )
     parser.add_argument("--json", action="store_true", help="print JSON, as for a bug report")
     options = parser.parse_args(argv)
     keep_stdout_clean()
 
-    from ascend_serving.engine.diagnosis import examine_machine, examine_ops
+    from ascend_serving.engine.diagnosis import examine_machine, examine_ops, examine_vllm
 
     found = examine_machine()
-    if (selected := found["device"]["selected"]) and found["ops_mode"]:
+    if (selected := found["device"]["selected"]) and found["versions"]["vllm"]:
         prepare_environment(on_npu=selected == Device.NPU)
-        found["ops"], problems = examine_ops(Device(selected), selected)
+        found["vllm_check"], problems = examine_vllm(Device(selected))
         found["problems"] += problems
+        found["versions_fit"] &= not problems
+        # The vendor's layers are built from names that the check of the engine covers.
+        if found["ops_mode"] and not found["vllm_check"]["changed"]["engine"]:
+            found["ops"], problems = examine_ops(Device(selected), selected)
+            found["problems"] += problems
     if options.json:
         print(json.dumps(found, indent=2))
     else:
         _show(found)
     return 1 if found["problems"] else 0
+
+
+def _verdict(check: dict[str, Any] | None) -> str:
+    if check is None:
+        return "not run"
+    if not check["passed"]:
+        return "failed"
+    return "passed" if check["tested"] else "passed, but this version is untested"
 
 
 def _show(found: dict[str, Any]) -> None:
@@ -47,6 +60,7 @@ def _show(found: dict[str, Any]) -> None:
     for package, version in found["versions"].items():
         facts.add_row(package, version or "not installed")
     facts.add_row("versions fit", "yes" if found["versions_fit"] else "no")
+    facts.add_row("check of vLLM's names", _verdict(found["vllm_check"]))
     facts.add_row("vLLM loads the plugin", "yes" if found["plugin_loads"] else "no")
     facts.add_row("ASCEND_SERVING_OPS", found["ops_mode"] or "not understood")
     console.print(facts)

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from ascend_serving.engine.plugin import NAME, is_allowed
+from ascend_serving.engine.compat import ascend, check
+from ascend_serving.engine.plugin import NAME, cpu_platform, is_allowed
 from ascend_serving.engine.worker.op_choice import Verdict, choose, judge
 from ascend_serving.engine.worker.vendor_ops import (
     FUSED_BY_INDUCTOR,
@@ -36,9 +37,8 @@ _TIMED_TOKENS = 256
 def examine_machine() -> dict[str, Any]:
     """All that can be told before vLLM is imported."""
     problems = version_mismatches()
-    vllm = installed_version("vllm") or "none"
-    if not vllm.startswith("0.23."):
-        problems.append(f"vLLM is {vllm}, and this release supports 0.23. Install vLLM 0.23.")
+    if installed_version("vllm") is None:
+        problems.append(f"vLLM is not installed. Install vLLM {check.tested_versions()}.")
     fit = not problems
 
     registered = NAME in metadata.entry_points(group="vllm.general_plugins").names
@@ -73,9 +73,28 @@ def examine_machine() -> dict[str, Any]:
         "versions_fit": fit,
         "plugin_loads": registered and is_allowed(NAME),
         "ops_mode": mode,
+        "vllm_check": None,
         "ops": {},
         "problems": problems,
     }
+
+
+def examine_vllm(device: Device) -> tuple[dict[str, Any], list[str]]:
+    """Whether this vLLM has each name that we use, with the signature that we rely on."""
+    from vllm.platforms import current_platform
+
+    # vllm-ascend rebinds some of those names here.
+    current_platform.pre_register_and_update()
+    applies = {check.Part.CPU: cpu_platform(), check.Part.ASCEND: device is Device.NPU}
+    parts = [part for part in check.Part if applies.get(part, True)]
+    changed = {part.name.lower(): check.problems([part]) for part in parts}
+    problems = [
+        f"{check.USERS[part]} cannot run on this vLLM: {'; '.join(found)}. "
+        f"Install vLLM {check.tested_versions()}."
+        for part, found in zip(parts, changed.values(), strict=True)
+        if found
+    ]
+    return {"passed": not problems, "tested": check.is_tested(), "changed": changed}, problems
 
 
 def examine_ops(device: Device, on: str) -> tuple[dict[str, Any], list[str]]:
@@ -128,7 +147,7 @@ def _vendor_layer(case: Case, device: Device, on: str) -> Function:
     from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
     if device is Device.NPU:
-        return _ascend_function(case)
+        return ascend.vendor_op(case.op)
     config = VllmConfig(compilation_config=CompilationConfig(mode=0, custom_ops=["all"]))
     config.kernel_config.ir_op_priority.set_default()
     with set_current_vllm_config(config):
@@ -139,18 +158,3 @@ def _vendor_layer(case: Case, device: Device, on: str) -> Function:
             return lambda positions, query, key, *_: rope(positions, query, key)
         norm = RMSNorm(case.width, EPS, dtype=case.dtype).to(on)
         return lambda *inputs: norm(*inputs[:-2])
-
-
-def _ascend_function(case: Case) -> Function:
-    """vllm-ascend's layers need a running worker, so time the ops that they call."""
-    from vllm_ascend.ops.rotary_embedding import rope_forward_oot
-    from vllm_ascend.ops.triton.triton_utils import init_device_properties_triton
-    from vllm_ascend.utils import enable_custom_op
-
-    if case.op == "rope":
-        init_device_properties_triton()
-        return lambda p, q, k, table, size, neox: rope_forward_oot(p, q, k, table, size, size, neox)
-    if case.op == "add_rms_norm" and enable_custom_op():
-        fused = torch.ops._C_ascend.npu_add_rms_norm_bias
-        return lambda x, residual, weight, eps: fused(x, residual, weight, None, eps)
-    return getattr(torch.ops.npu, f"npu_{case.op}")

@@ -2,6 +2,8 @@
 
 import json
 
+from tokenizers import Tokenizer, models
+
 _SMALL = {
     "vocab_size": 512,
     "hidden_size": 256,
@@ -108,4 +110,6 @@ PUBLISHED = {
 def write_kind(folder, kind, **changes):
     config = _DEEPSEEK_V3 if kind == "deepseek_v3" else KINDS[kind]
     (folder / "config.json").write_text(json.dumps(config | changes))
+    if "vision_config" in config:  # Without a tokenizer, newer vLLM takes it for a text model.
+        Tokenizer(models.BPE({"a": 0}, [])).save(str(folder / "tokenizer.json"))
     return str(folder)

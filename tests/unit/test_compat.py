@@ -106,20 +106,29 @@ for keys in ({{}}, {{"ascend_scheduler_config": {{"enabled": True}}}}):
     assert "_validate_params no longer takes (self, params, ...)" in refusal
 
 
-def reaches_into_others(node):
-    if isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[-1] != "_":
-        own = ast.unparse(node.value) in ("self", "cls")
-        return not own and node.attr not in ("_replace", "_asdict", "_fields")
-    return isinstance(node, ast.Call) and ast.unparse(node.func) in ("setattr", "Symbol")
+# Underscored, yet part of the standard library's documented surface.
+DOCUMENTED = {"_replace", "_asdict", "_fields", "_exit"}
+
+
+def reaches_into_others(source):
+    """The lines that patch something, or use a private name of an object that is not ours."""
+    nodes = list(ast.walk(ast.parse(source)))
+    ours = DOCUMENTED | {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[-1] != "_":
+            if ast.unparse(node.value) not in ("self", "cls") and node.attr not in ours:
+                yield node.lineno
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("setattr", "Symbol"):
+            yield node.lineno
 
 
 def test_patches_and_private_names_stay_in_compat():
+    assert len(list(reaches_into_others("engine._queue\nsetattr(a, 'b', 1)\nself._own"))) == 2
     root = Path(ascend_serving.__file__).parent
     found = [
-        f"{file.relative_to(root)}:{node.lineno}"
+        f"{file.relative_to(root)}:{line}"
         for file in root.rglob("*.py")
         if file.parent.name != "compat"
-        for node in ast.walk(ast.parse(file.read_bytes()))
-        if reaches_into_others(node)
+        for line in reaches_into_others(file.read_bytes())
     ]
     assert found == []

@@ -30,6 +30,16 @@ class Part(Enum):
     COMMANDS = ("commands", "simulation"), ("bench", "cli")
 
 
+USERS = {
+    Part.ENGINE: "A launch with our keys",
+    Part.SERVER: "A server with our keys",
+    Part.CPU: "The CPU platform",
+    Part.ASCEND: "A launch with our keys on the NPU",
+    Part.EMULATION: "--emulate",
+    Part.COMMANDS: "The commands of ascend-serving",
+}
+
+
 def problems(parts: Collection[Part]) -> list[str]:
     found = (symbol.problem() for part in parts for symbol in symbols(part))
     return list(dict.fromkeys(filter(None, found)))
@@ -37,23 +47,30 @@ def problems(parts: Collection[Part]) -> list[str]:
 
 def require(parts: Collection[Part]) -> None:
     if found := problems(parts):
+        # PyPI's vLLM cannot serve on the CPU by itself.
+        no_platform = Part.CPU in parts and problems([Part.CPU])
+        otherwise = "use an accelerator" if no_platform else "launch without our keys"
         raise LaunchError(
             f"ascend-serving cannot run on vLLM {version('vllm')}: {'; '.join(found)}. "
-            f"Install vLLM {_tested()}, or launch without our keys."
+            f"Install vLLM {tested_versions()}, or {otherwise}."
         )
 
 
-def untested_warning() -> str | None:
+def is_tested() -> bool:
     installed = Version(version("vllm"))
-    if f"{installed.major}.{installed.minor}" in TESTED:
+    return f"{installed.major}.{installed.minor}" in TESTED
+
+
+def untested_warning() -> str | None:
+    if is_tested():
         return None
     return (
-        f"vLLM {installed} has every name that ascend-serving uses, but only {_tested('and')} "
-        "are tested."
+        f"vLLM {version('vllm')} has every name that ascend-serving uses, but only "
+        f"{tested_versions('and')} are tested."
     )
 
 
-def _tested(conjunction: str = "or") -> str:
+def tested_versions(conjunction: str = "or") -> str:
     return f"{', '.join(TESTED[:-1])} {conjunction} {TESTED[-1]}"
 
 

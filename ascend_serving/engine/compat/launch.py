@@ -16,9 +16,13 @@ LOAD_CONFIG_FILE = Symbol(f"{_PARSER}.load_config_file(self, file_path, ...)")
 OPTIONS = Symbol(f"{_PARSER}._option_string_actions")
 PROCESS_INPUTS = Symbol(f"{_INPUTS}.process_inputs(self, request_id, prompt, params, ...)")
 VALIDATE_PARAMS = Symbol(f"{_INPUTS}._validate_params(self, params, ...)")
-KV_CACHE_CONFIGS = Symbol("vllm.v1.engine.core:get_kv_cache_configs(vllm_config, ...)")
+KV_CACHE_CONFIGS = Symbol(
+    "vllm.v1.engine.core:plan_kv_cache(vllm_config, ...)",
+    "vllm.v1.engine.core:get_kv_cache_configs(vllm_config, ...)",
+)
 LOAD_CHAT_TEMPLATE = Symbol(
     "vllm.renderers.chat_utils.chat_template:load_chat_template(chat_template)",
+    "vllm.renderers.chat_utils:load_chat_template(chat_template)",
     "vllm.entrypoints.chat_utils:load_chat_template(chat_template)",
 )
 
