@@ -190,9 +190,8 @@ class Lockstep:
         start, stuck = max(self.now, self._device_free), self._idle_steps >= _STUCK_STEPS
         steps = [(rank, rank.launch(start, self._turn, stuck)) for rank in self.ranks]
         works = [rank.work for rank in self.ranks]
-        drafts = max(rank.drafts for rank in self.ranks)
         self._idle_steps = 0 if stuck or any(w.tokens for w in works) else self._idle_steps + 1
-        end = start + self.profile.draw(works[0], self._noise, works[1:], drafts)
+        end = start + self.profile.draw(works[0], self._noise, works[1:])
         self._device_free = end
         launched = [(rank, rank.stretch(step, end)) for rank, step in steps if step]
         self._in_flight.append((end, launched))

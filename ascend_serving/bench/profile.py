@@ -59,7 +59,7 @@ class Profile(BaseModel):
     data_parallel_size: Annotated[int, Field(ge=1, le=1024)] = 1
     enable_expert_parallel: bool = False
 
-    def seconds(self, work: Work, peers: Sequence[Work] = (), drafts: int = 0) -> float:
+    def seconds(self, work: Work, peers: Sequence[Work] = ()) -> float:
         """`peers` are the other ranks in lock-step. With none given, each is as busy as this."""
         ranks = (work, *peers)
         mean_tokens = sum(rank.tokens for rank in ranks) / len(ranks)
@@ -68,19 +68,17 @@ class Profile(BaseModel):
             max(map(self._own_ms, ranks))
             + self.experts_ms * (1 - (1 - self.expert_share) ** all_tokens)
             + self.shared_token_us * mean_tokens / 1e3
-            + self.draft_ms * drafts
+            + self.draft_ms * max(rank.drafts for rank in ranks)
         )
         if any(rank.prefill for rank in ranks):
             milliseconds = max(milliseconds + self.prefill_ms, self.prefill_floor_ms)
         return milliseconds / 1e3
 
-    def draw(
-        self, work: Work, generator: Random, peers: Sequence[Work] = (), drafts: int = 0
-    ) -> float:
+    def draw(self, work: Work, generator: Random, peers: Sequence[Work] = ()) -> float:
         """One step's time, with its noise and its chance of a stall."""
         noise = generator.lognormvariate(-(self.noise**2) / 2, self.noise)
         stalls = self.stall_share and generator.random() < self.stall_share
-        return self.seconds(work, peers, drafts) * noise + stalls * self.stall_ms / 1e3
+        return self.seconds(work, peers) * noise + stalls * self.stall_ms / 1e3
 
     def _own_ms(self, work: Work) -> float:
         padded = -(-work.tokens // self.tile) * self.tile
@@ -137,11 +135,14 @@ def _fit(
     relative: bool,
 ) -> Profile:
     """Steps under `knee` tokens cost the floor. With prefill, none is under `prefill_floor`."""
-    regression = Regression(features=6, memory=math.inf)
+    # Drafts of one length cannot be told from a step's fixed cost, and are counted as part of it.
+    drafts_vary = len({work.drafts for work, _ in steps}) > 1
+    regression = Regression(features=7, memory=math.inf)
     for work, seconds in steps:
         if not work.prefill or seconds > _ABOVE_THE_FLOOR * prefill_floor:
             padded = max(knee, -(-work.tokens // tile) * tile)
-            features = (1, padded, work.decodes, work.context, work.pairs, bool(work.prefill))
+            sizes = padded, work.decodes, work.context, work.pairs
+            features = (1, *sizes, bool(work.prefill), work.drafts * drafts_vary)
             regression.add(features, seconds, scale=seconds if relative else 1)
     regression.fit()
     facts = {"prefill_floor_ms": round(prefill_floor * 1e3, 3), **facts}
@@ -151,13 +152,14 @@ def _fit(
 
 
 def _profile(weights: Sequence[float], tile: int, knee: int, facts: Any) -> Profile:
-    base, token, decode, context, pair, prefill = weights
+    base, token, decode, context, pair, prefill, draft = weights
     return Profile(
         floor_ms=max(0.001, round((base + token * knee) * 1e3, 3)),
         base_ms=round(base * 1e3, 3),
         token_us=round(token * 1e6, 3),
         decode_us=round(decode * 1e6, 3),
         prefill_ms=round(prefill * 1e3, 3),
+        draft_ms=round(draft * 1e3, 3),
         context_ns=round(context * 1e9, 3),
         pair_ns=round(pair * 1e9, 3),
         tile=tile,

@@ -223,7 +223,7 @@ class Simulation:
         return KVConnectorOutput(finished_recving=loaded)
 
     def _step_seconds(self, work: Work) -> float:
-        return self.profile.draw(work, self._noise, drafts=work.drafts)
+        return self.profile.draw(work, self._noise)
 
     def _sample(self, request: Request, output: Any) -> list[int]:
         request_id = request.request_id

@@ -154,10 +154,15 @@ def _fit(options: argparse.Namespace) -> "Profile":
     server = Server(options.url, api_key=options.api_key)
     status = asyncio.run(server.fetch("/v1/ascend_serving/steps"))
     try:
-        steps = [(Work(*(s[f] for f in Work._fields)), s["seconds"]) for s in status["steps"]]
+        steps = [
+            # An older server's steps lack the newer sizes.
+            (Work(**{size: step[size] for size in Work._fields if size in step}), step["seconds"])
+            for step in status["steps"]
+        ]
         facts = {name: status[name] for name in ("kv_tokens", "block_size", "overlapped")}
         facts |= {name: status.get(name) or 1 for name in _SIZES}
     except (LookupError, TypeError):
         raise UserError(f"{options.url} is not an ascend-serving server. Check --url.") from None
-    source = f"fitted to {len(steps)} steps of a real engine"
+    engine = "an emulated" if status.get("emulated") else "a real"
+    source = f"fitted to {len(steps)} steps of {engine} engine"
     return fit_profile(steps, name=options.name or "my device", source=source, **facts)

@@ -3,6 +3,7 @@
 import json
 import re
 import socket
+from itertools import product
 
 import pytest
 
@@ -10,7 +11,7 @@ from ascend_serving.bench.estimate.card import read_card
 from ascend_serving.bench.estimate.deployment import Deployment
 from ascend_serving.bench.estimate.model import describe
 from ascend_serving.bench.estimate.precision import FORMATS, Precision, of_checkpoint
-from ascend_serving.bench.profile import Profile, read_profile
+from ascend_serving.bench.profile import Profile, fit_profile, read_profile
 from ascend_serving.bench.stored import shipped
 from ascend_serving.cli.main import main
 from ascend_serving.scheduler.cost.model import Work
@@ -163,3 +164,14 @@ def test_ranks_in_lock_step_take_as_long_as_the_slowest(profile):
     assert estimated.seconds(light, [prompt]) * 1e3 == pytest.approx(estimated.prefill_floor_ms)
     assert estimated.seconds(light) == estimated.seconds(light, [light])
     assert estimated.seconds(light) > estimated.seconds(light, [Work()])
+
+
+@pytest.mark.parametrize(("lengths", "draft_ms"), [((0, 1, 3), 1.8), ((2,), 0)])
+def test_a_fit_finds_what_a_draft_costs_only_where_their_lengths_vary(lengths, draft_ms):
+    true = read_profile("8b-910b").model_copy(update={"tile": 1, "floor_ms": 1})
+    sizes = product((1, 8, 60, 200), (0, 100, 700, 2000), (300, 3000), lengths * 3)
+    works = [Work(n, prefill, n * context, 0, drafts) for n, prefill, context, drafts in sizes]
+    steps = [(work, true.seconds(work)) for work in works]
+    fitted = fit_profile(steps, name="", source="", kv_tokens=1024, block_size=16)
+    assert fitted.draft_ms == pytest.approx(draft_ms, abs=0.05)
+    assert all(fitted.seconds(work) == pytest.approx(time, rel=0.03) for work, time in steps)

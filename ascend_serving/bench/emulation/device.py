@@ -18,11 +18,10 @@ class Device:
         self._noise = Random(0)  # Every rank draws at every step, so they all draw alike.
         self._free_at = 0.0
 
-    def launch(self, work: Work, drafts: int = 0) -> tuple[float, float]:
+    def launch(self, work: Work) -> tuple[float, float]:
         """The step's start and end. It begins when every rank has launched it."""
-        rows = self._from_every_rank([*work, drafts])
-        first, *peers = (Work(*row[:-1]) for row in rows)
-        seconds = self._profile.draw(first, self._noise, peers, max(row[-1] for row in rows))
+        first, *peers = (Work(*row) for row in self._from_every_rank(list(work)))
+        seconds = self._profile.draw(first, self._noise, peers)
         start = max(time.monotonic(), self._free_at)
         self._free_at = start + seconds
         return start, self._free_at

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 
 from ascend_serving.bench.profile import Profile, read_profile
 from ascend_serving.config.emulation import PROFILE_VARIABLE
@@ -10,7 +11,7 @@ from ascend_serving.errors import UserError
 _EXECUTOR = "ascend_serving.bench.emulation.worker.EmulatedExecutor"
 _STAND_IN = "ascend_serving.bench.emulation.transfer", "EmulatedTransfer"
 # These move KV from card to card, and are driven by the same `kv_transfer_params`.
-_TRANSPORTS = ("Nixl", "MooncakeConnector", "MooncakeHybridConnector")
+_TRANSPORT = re.compile(r"Nixl\w*|Mooncake(Hybrid|Pull)?Connector(V\d)?")
 _NEED_NO_DEVICE = ("ExampleConnector", "DecodeBenchConnector")
 
 
@@ -54,7 +55,7 @@ def _refuse_what_is_not_timed(line: argparse.Namespace) -> None:
 
 def _choose_connector(transfer: argparse.Namespace) -> None:
     name, module = transfer.kv_connector or "", transfer.kv_connector_module_path
-    if name.startswith(_TRANSPORTS):
+    if _TRANSPORT.fullmatch(name):
         transfer.kv_connector_module_path, transfer.kv_connector = _STAND_IN
     elif name not in _NEED_NO_DEVICE and (module or "vllm").startswith("vllm"):
         raise UserError(

@@ -78,8 +78,9 @@ class EmulatedWorker(compat.KVCacheAnswers, WorkerBase):
         if not step.total_num_scheduled_tokens:
             return compat.runner_output([], kv_connector_output=connector_output)
         work, sampling = self._measure(step)
-        passes = self._draft_length(step) if self._speculation.runs_a_model else 0
-        _, end = self._device.launch(work, passes)
+        if self._speculation.runs_a_model:
+            work = work._replace(drafts=self._draft_length(step))
+        _, end = self._device.launch(work)
         self._launched = Launched(step, sampling, connector_output, end)
         return None
 

@@ -1,6 +1,7 @@
 """Read a model's small JSON files, from a folder or a hub, and never run its code."""
 
 import json
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from ascend_serving.bench.estimate.precision import (
     format_named,
     of_checkpoint,
 )
+from ascend_serving.config.model_source import json_files_from
 from ascend_serving.errors import UserError
 
 CONFIG = "config.json"
@@ -22,6 +24,7 @@ def read_model(
     source: str, revision: str | None, quantization: str | None, kv_bytes: int | None
 ) -> tuple[Model, Precision]:
     """`quantization` and `kv_bytes` take the place of the checkpoint's own."""
+    source = json_files_from(source, revision)
     config = _read_config(source, revision)
     try:
         model = describe(config)
@@ -44,10 +47,13 @@ def _read_config(model: str, revision: str | None) -> dict[str, Any]:
 
     if (written := _read_json(CONFIG, model, revision)) is None:
         raise UserError(f"{model} has no {CONFIG}. Give --model a model's folder or its hub name.")
+    logging.disable(logging.ERROR)  # vLLM logs as an error what is none here.
     try:  # Its class fills in what the file leaves to defaults.
         return get_config(model, trust_remote_code=False, revision=revision).to_dict()
     except Exception:  # The class is the model's own code, or newer than this vLLM.
         return {"quantization_config": _read_json(_MODELOPT_FILE, model, revision)} | written
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _read_json(name: str, model: str, revision: str | None) -> dict[str, Any] | None:

@@ -27,6 +27,7 @@ from ascend_serving.config.schema import SCHEDULER, is_ours
 from ascend_serving.config.source import read_additional_config, read_data
 from ascend_serving.engine.compat import ascend, check, hub
 from ascend_serving.engine.compat import launch as compat
+from ascend_serving.engine.plugin import cpu_platform
 from ascend_serving.errors import UserError
 from ascend_serving.ops.device import Device, DeviceError, select_device
 
@@ -210,6 +211,8 @@ def _check_vllm(serves_http: bool) -> None:
         check.Part.SERVER: serves_http,
         check.Part.ASCEND: current_platform.device_type == Device.NPU.value,
         check.Part.EMULATION: bool(emulated_device()),
+        # The worker checks this too, but only after the engine has started.
+        check.Part.CPU: not (check.is_tested() or emulated_device()) and bool(cpu_platform()),
     }
     check.require([part for part, is_used in used.items() if is_used])
     if warning := check.untested_warning():
