@@ -7,7 +7,7 @@ when the simulated model writes a stop token.
 import math
 import random
 import time
-from collections import Counter, deque
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -56,7 +56,6 @@ class Simulation:
         # A prefill node writes one token of each answer.
         self._outputs = [1] * len(trace) if self._role == PREFILL_NODE else trace.outputs.tolist()
         self._speculation = Speculation(replica.speculation)
-        self._written: Counter[str] = Counter()  # with those in flight, while speculating
         self._noise = random.Random(seed)
         self._next_arrival = 0
         self._in_flight: deque[Step] = deque()
@@ -226,23 +225,26 @@ class Simulation:
         return self.profile.draw(work, self._noise)
 
     def _sample(self, request: Request, output: Any) -> list[int]:
-        request_id = request.request_id
-        length = self._outputs[int(request_id)]
-        if not self._speculation.length:
-            written = request.num_computed_tokens - request.num_prompt_tokens + 1
-            return [_STOP if written >= length else _TOKEN]
-        drafts = len(output.scheduled_spec_decode_tokens.get(request_id, ()))
-        if not any(request_id in step.output.num_scheduled_tokens for step in self._in_flight):
-            self._written[request_id] = request.num_output_tokens
-        left = length - self._written[request_id]
-        count = max(1, min(left, 1 + self._speculation.accepted(drafts)))
-        self._written[request_id] += count
-        return [_TOKEN] * (count - 1) + [_STOP if count >= left else _TOKEN]
+        if self._speculation.length:
+            drafts = len(output.scheduled_spec_decode_tokens.get(request.request_id, ()))
+            return [_TOKEN] * (1 + self._speculation.accepted(drafts))
+        written = request.num_computed_tokens - request.num_prompt_tokens + 1
+        return [_STOP if written >= self._outputs[int(request.request_id)] else _TOKEN]
+
+    def _write_stops(self, result: ModelRunnerOutput) -> None:
+        """With drafts, an answer's length so far is known only when the step before has ended."""
+        for request_id, tokens in zip(result.req_ids, result.sampled_token_ids, strict=True):
+            if request := self.requests.get(request_id):
+                left = self._outputs[int(request_id)] - request.num_output_tokens
+                if left <= len(tokens):
+                    tokens[left - 1 :] = [_STOP]
 
     def _finish(self, step: Step) -> None:
         self.now = max(self.now, step.end)
         if not self._kv_usage or self.now - self._kv_usage[-1][0] >= _KV_SAMPLE_EVERY:
             self._kv_usage.append((self.now, self.scheduler.kv_cache_manager.usage))
+        if self._speculation.length:
+            self._write_stops(step.result)
         for batch in self.scheduler.update_from_output(step.output, step.result).values():
             for output in batch.outputs:
                 record = self.records[int(output.request_id)]

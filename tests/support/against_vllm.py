@@ -88,7 +88,8 @@ class Checked(Featured):
         scheduler, policy = self.scheduler, self.scheduler.planner
         assert output.total_num_scheduled_tokens <= policy.settings.step_tokens
         assert sum(scheduler.get_request_counts()) == len(self.requests)
-        if self.features.drafts and not output.preempted_req_ids:
+        # With no block to be had, vLLM itself preempts or skips a decode.
+        if self.features.drafts and scheduler.view.free_blocks() and not output.preempted_req_ids:
             skipped = [job for job in policy.decoding if job.id not in output.num_scheduled_tokens]
             assert all(self._is_ending(self.requests[job.id]) for job in skipped)
         # The stated holds: room is kept for KV that is on its way, and refusals go out first.

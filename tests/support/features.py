@@ -157,6 +157,9 @@ class Grammar:
     def accept_tokens(self, request_id, tokens):
         return True
 
+    def is_terminated(self):
+        return False
+
     def validate_tokens(self, tokens):
         return tokens
 

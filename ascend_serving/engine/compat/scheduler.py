@@ -44,6 +44,11 @@ ENCODER_CACHE = Symbol(f"{_BASE}.encoder_cache_manager")
 LOOKAHEAD = Symbol(f"{_BASE}.num_lookahead_tokens")
 PREFILL_LOOKAHEAD = Symbol(f"{_BASE}.num_prefill_lookahead", f"{_BASE}.use_eagle")
 TALLY = Symbol(f"{_BASE}.queued_workload_tally", optional=True)
+# vLLM shows in no name where it ends a chunk before an image that it cannot encode. With the first
+# of these it may end one inside a block, and with the second right at the image, drafter or not.
+ENDS_IN_BLOCK = SPARE_LOOKAHEAD
+ENDS_AT_INPUT = Symbol(f"{_BASE}._reject_on_encoder_cache_embed_mismatch", optional=True)
+IN_FLIGHT = Symbol("vllm.v1.request:Request.num_in_flight_tokens", optional=True)
 CADENCE = Symbol(f"{_BASE}.prefill_capacity_bound", optional=True)
 
 
@@ -184,17 +189,31 @@ def hooked_scheduler() -> Any:
                 ]
             return bool(self._last_displaced)
 
-        def aligned(self, request: Any, position: int, tokens: int) -> int:
-            """What vLLM would cut a chunk to."""
+        def chunk(self, request: Any, position: int, tokens: int, encodable: int) -> int:
+            """What vLLM would cut a chunk to. It has no room to encode the input at `encodable`."""
+            reach = max(
+                0, encodable - position - self.prefill_lookahead * (not ENDS_AT_INPUT.exists)
+            )
+            if not ENDS_IN_BLOCK.exists:
+                tokens = min(tokens, reach)
             if self.aligns_to_blocks:
                 cached = position - request.num_computed_tokens
                 tokens = super()._mamba_block_aligned_split(request, tokens, cached)
             if self.prefill_lookahead > 1 and SPARE_LOOKAHEAD.exists:
-                tokens = self._reserve_prefill_lookahead(request, position, tokens)
-            return tokens
+                return self._reserve_prefill_lookahead(request, position, min(tokens, reach))
+            return min(tokens, reach)
+
+        def _awaits_own_state(self, request: Any, tokens: int) -> bool:
+            """An old state is freed when the chunk in flight ends. Waiting beats a preemption."""
+            if not (self.aligns_to_blocks and IN_FLIGHT.exists and request.num_in_flight_tokens):
+                return False
+            blocks = len(self.kv_cache_config.kv_cache_groups) * -(-tokens // self.block_size)
+            return self.kv_cache_manager.block_pool.get_num_free_blocks() < blocks
 
         def _granted(self, request: Any, position: int, tokens: int) -> int:
             grant = self.grants.get(request.request_id, self.default_grant)
+            if grant and self._awaits_own_state(request, grant):
+                return 0
             # vLLM pads a prompt's last token to the width of a decode, to stay in the graph.
             if grant is None or 0 < request.num_tokens - position <= grant:
                 return tokens
@@ -210,11 +229,15 @@ def hooked_scheduler() -> Any:
         def _mamba_block_aligned_split(
             self, request: Any, tokens: int, *cached: int, **kwargs: Any
         ) -> int:
+            granted = tokens
             if self.default_grant is not None or request.request_id in self.grants:
-                tokens = self._granted(request, request.num_computed_tokens + sum(cached), tokens)
+                granted = self._granted(request, request.num_computed_tokens + sum(cached), tokens)
             if not self.aligns_to_blocks:
-                return tokens
-            return super()._mamba_block_aligned_split(request, tokens, *cached, **kwargs)
+                return granted
+            split = super()._mamba_block_aligned_split
+            if ENDS_IN_BLOCK.exists and request.has_encoder_inputs:
+                return min(granted, split(request, tokens, *cached, **kwargs))
+            return split(request, granted, *cached, **kwargs)
 
         def _enqueue_waiting_request(self, request: Any) -> None:
             if not self._is_blocked_waiting_status(request.status):

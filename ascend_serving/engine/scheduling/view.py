@@ -80,13 +80,13 @@ class View:
         request, position = self._requests[job.id], job.position
         if position < job.shared_prefix:
             tokens = min(tokens, job.shared_prefix - position)
-        if request.has_encoder_inputs:
-            tokens = min(tokens, self._encoder_reach(request, position))
-        return self._scheduler.aligned(request, position, tokens)
+        limit = self._first_unencodable(request, position)
+        return self._scheduler.chunk(request, position, tokens, limit)
 
-    def _encoder_reach(self, request: Any, position: int) -> int:
-        """The tokens from `position` to the first input that the encoder has no room for."""
-        if self._scheduler.is_encoder_decoder:  # the inputs are not among the tokens
+    def _first_unencodable(self, request: Any, position: int) -> int:
+        """Where the first input from `position` on starts that the encoder has no room for."""
+        # An encoder-decoder's inputs are not among the tokens.
+        if not request.has_encoder_inputs or self._scheduler.is_encoder_decoder:
             return sys.maxsize
         cache = self._scheduler.encoder_cache_manager
         room, cached = cache.num_freeable_slots, set()
@@ -97,5 +97,5 @@ class View:
                 # One that is cached and unused stops being freeable when it is taken up.
                 room -= 0 if cache.cached.get(name) else place.get_num_embeds()
                 if room < 0:
-                    return max(0, place.offset - position - self._scheduler.prefill_lookahead)
+                    return place.offset
         return sys.maxsize
