@@ -13,10 +13,10 @@ from typing import Any
 
 import vllm
 
+from ascend_serving.bench.lockstep import simulation_of
 from ascend_serving.bench.replica import Replica
 from ascend_serving.bench.report import Report, make_report
 from ascend_serving.bench.run import Outcome, Run
-from ascend_serving.bench.simulate import Simulation
 from ascend_serving.bench.trace import Trace
 from ascend_serving.scheduler.job import Target
 
@@ -41,7 +41,7 @@ class Figures(Report):
 
 def simulate(trace: Trace, replica: Replica, target: Target, share: float) -> Figures | None:
     """None as soon as so many requests have missed that `share` is out of reach."""
-    simulation = Simulation(trace, replica)
+    simulation = simulation_of(trace, replica, replica.profile.data_parallel_size)
 
     def missed(record: Any) -> bool:
         if record.outcome is Outcome.COMPLETED:
@@ -65,9 +65,10 @@ def _known() -> dict[str, Figures | None]:
 def figures(trace: Trace, replica: Replica, target: Target, share: float = 0) -> Figures | None:
     """Like `simulate`, but no run is made twice."""
     config, known = replica.config, _known()
+    unused = {} if replica.speculation or replica.kv_role else {"draft_ms": 0, "transfer_us": 0}
     inputs = (
         vllm.__version__, config.scheduler_config, config.additional_config, replica.switches,
-        replica.profile, target, trace.prefixes, trace.labels,
+        replica.profile.model_copy(update=unused), target, trace.prefixes, trace.labels,
         [column.tolist() for column in (trace.arrivals, trace.prompts, trace.outputs)],
     )  # fmt: skip
     whole = hashlib.sha256(repr(inputs).encode()).hexdigest()

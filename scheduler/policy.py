@@ -136,8 +136,7 @@ class Policy:
         self._refresh_cached()
         for job in self.quotas.release(self._step_forecast(start)):
             self._line_up(job)
-        blocked = {job for job, why in self._passed.items() if why in _OWN_OBSTACLES}
-        self.demand = self._lateness.demand(start, self._budget.withheld, blocked)
+        self.demand = self._demand(start)
         self._budget.caught_up_to(self.demand.prefill_time)
         paused = self._to_pause(start)
         # A request whose last token is in flight has no part in the next step.
@@ -155,6 +154,10 @@ class Policy:
         for job in fill.never_fit:
             self.refuse(job, Refusal.NEVER_FITS)
         return Plan(step.grants, step.decodes, fill.loads, admission.displaced, paused)
+
+    def _demand(self, start: float) -> Demand:
+        blocked = {job for job, why in self._passed.items() if why in _OWN_OBSTACLES}
+        return self._lateness.demand(start, self._budget.withheld, blocked)
 
     def _to_pause(self, start: float) -> Collection[Job]:
         """Background decodes sit out a step that others want for prefill, or need to be short."""

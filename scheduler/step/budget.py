@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..admission.memory import HISTORY
 from ..cost.model import FULL_STEP, CostModel
@@ -40,6 +41,29 @@ class Situation:
     ttft: float
     max_gap: float
 
+    @property
+    def has_targets(self) -> bool:
+        return self.ttft < math.inf or any(job.target.tpot < math.inf for job in self.decoding)
+
+
+class Need(NamedTuple):
+    """What decides the next step's length, in seconds. Ranks in lock-step pool theirs."""
+
+    bank: float = math.inf
+    cap: float = math.inf
+    longest: float = math.inf  # in place of both, when the decodes have no say
+    decoding: bool = False
+    least: float = 0.0  # a shorter step is not worth its fixed cost; infinite, to wait for more
+    overdue: bool = False  # prompts have been held for long enough
+    paying: bool = False  # the debt to the floor
+    late: bool = False  # `max_ttft` takes the whole device
+
+
+def _worthwhile(step: NextStep, demand: Demand) -> tuple[int, float]:
+    """The least prefill that is worth a step, and that step's time."""
+    wanted = int(min(step.efficient_chunk, demand.tokens or step.efficient_chunk))
+    return wanted, step.time(wanted) + wanted * demand.attention_per_token
+
 
 class Budget:
     def __init__(self, cost: CostModel) -> None:
@@ -51,34 +75,45 @@ class Budget:
         self._latency, self._completed = 1.0, 1
 
     def allow(self, step: NextStep, now: Situation) -> Allowance:
-        if now.ttft == math.inf and all(job.target.tpot == math.inf for job in now.decoding):
+        if not now.has_targets:
             return Allowance(math.inf)
-        demand, hold, full = now.demand, _PATIENCE * now.ttft, step.time(FULL_STEP)
+        return self.grant(step, now.demand, self.need(step, now))
+
+    def limits(self, step: NextStep, now: Situation) -> Need:
+        """What holds for any prompt."""
+        full, bank = step.time(FULL_STEP), self.bank(step, now)
         # A new prompt waits for two steps in flight.
-        longest = max(full, hold / 2)
+        longest = max(full, _PATIENCE * now.ttft / 2)
+        # A step longer than a full one gains little, and the decodes ride along with each step.
+        cap = min(full if bank < math.inf else longest, self._cost.safe(now.max_gap))
+        return Need(bank, max(cap, step.time(step.min_chunk)), longest, bool(now.decoding))
+
+    def need(self, step: NextStep, now: Situation) -> Need:
+        """The limits, and what the waiting prompts ask within them."""
+        demand, hold = now.demand, _PATIENCE * now.ttft
         # Those who wait now will take half of the backlog, on average.
         most_owed = min(now.ttft, _PATIENCE * max(self._latency, demand.prefill_time / 2))
         # Paying costs every decode its target, so the debt is paid seldom and in full.
         self._paying = self._debt > (0 if self._paying else most_owed)
-        if self._paying or demand.share >= 1 or not now.decoding:
-            return Allowance(longest, step.min_chunk)
-
-        bank = self.bank(step, now)
-        # A step longer than a full one gains little, and the decodes ride along with each step.
-        cap = min(full if bank < math.inf else longest, self._cost.safe(now.max_gap))
-        cap = max(cap, step.time(step.min_chunk))
-        if bank >= cap or self._held >= hold:
-            bank = cap
-        efficient = step.efficient_chunk
-        wanted = int(min(efficient, demand.tokens or efficient))
-        worthwhile = step.time(wanted) + wanted * demand.attention_per_token
+        wanted, least = _worthwhile(step, demand)
         # Every decode pays a small step's fixed cost. Prompts wait as long in all, to share it.
-        for_more = min(step.waste(wanted) * len(now.decoding), hold) if wanted < efficient else 0
-        if bank < min(cap, worthwhile) or max(demand.oldest_wait, now.arrival_gap) < for_more:
+        for_more = min(step.waste(wanted) * len(now.decoding), hold)
+        if wanted < step.efficient_chunk and max(demand.oldest_wait, now.arrival_gap) < for_more:
+            least = math.inf
+        return self.limits(step, now)._replace(
+            least=least, overdue=self._held >= hold, paying=self._paying, late=demand.share >= 1
+        )
+
+    def grant(self, step: NextStep, demand: Demand, need: Need) -> Allowance:
+        if need.paying or need.late or not need.decoding:
+            return Allowance(need.longest, step.min_chunk)
+        seconds = need.cap if need.overdue else min(need.cap, need.bank)
+        if seconds < min(need.cap, need.least) or need.least == math.inf:
             return HOLD
-        if bank == cap:
+        if seconds == need.cap:
             self._held = 0.0
-        return Allowance(bank, max(step.min_chunk, wanted * (bank >= worthwhile)))
+        wanted, worthwhile = _worthwhile(step, demand)
+        return Allowance(seconds, max(step.min_chunk, wanted * (seconds >= worthwhile)))
 
     def bank(self, step: NextStep, now: Situation) -> float:
         """The longest step that keeps every decode on time, of those that can be."""

@@ -30,7 +30,7 @@ def why_fixed(config: Any) -> str | None:
         return "this vLLM cannot vary it"
     if speculation.method not in _STEPWISE or speculation.parallel_drafting:
         return "this method drafts all its tokens at once"
-    if parallel.data_parallel_size > 1 and config.model_config.is_moe:
+    if parallel.data_parallel_size > 1:  # vLLM resets it to 1 for the ranks of a dense model
         return "ranks in lock-step must draft alike"
     if parallel.decode_context_parallel_size > 1 or parallel.pipeline_parallel_size > 1:
         return "it cannot vary with context or pipeline parallelism"

@@ -20,6 +20,7 @@ from ascend_serving.engine.compat.scheduler import hooked_scheduler
 from ascend_serving.engine.kv.cache import make_cache
 from ascend_serving.engine.kv.pins import Pins
 from ascend_serving.engine.launch.resolved import launch_of
+from ascend_serving.engine.ranks import exchange
 from ascend_serving.engine.scheduling import reconfigure, status
 from ascend_serving.engine.scheduling.limits import describe_engine
 from ascend_serving.engine.scheduling.translate import keys_of, make_job, refusal_output
@@ -28,12 +29,14 @@ from ascend_serving.engine.scheduling.waiting import WaitingQueue
 from ascend_serving.scheduler.admission.seats import cheapest_to_lose
 from ascend_serving.scheduler.job import Job
 from ascend_serving.scheduler.policy import Plan, Policy
+from ascend_serving.scheduler.ranks.policy import RankPolicy
 from ascend_serving.scheduler.settings import Settings
 
 logger = init_logger("vllm.ascend_serving")
 HookedScheduler: Any = hooked_scheduler()
 status.install()
 reconfigure.install()
+exchange.install()
 _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 
 
@@ -55,9 +58,11 @@ class AscendScheduler(HookedScheduler):
         self.cache = make_cache(self, launch.cache, launch.policy)
         self.pins = Pins(self, launch.cache)
         self.view = View(self, self.cache)
+        # vLLM leaves the size above 1 only where the ranks share experts, and so step together.
+        kind = RankPolicy if self.parallel_config.data_parallel_size > 1 else Policy
         # `policy` is vLLM's own attribute.
         engine = describe_engine(self, self.pins.blocks)
-        self.planner = Policy(launch.policy, engine, self.view)
+        self.planner = kind(launch.policy, engine, self.view)
         if (chosen := self.planner.drafts) and len(engine.draft_lengths) > 1:
             drafts.choose_lengths(self, lambda: chosen.length)
         elif engine.draft_lengths and (why := drafts.why_fixed(self.vllm_config)):
