@@ -1,12 +1,11 @@
 """Switch each mechanism of the policy off in turn, and show what it was worth, in simulation.
 
-python -m benchmarks.ablation TRACE_FOLDER [--only borrowing,pace,...]
+python -m benchmarks.ablation TRACE_FOLDER [--only floor,pace,...]
 """
 
 import argparse
 import math
 from dataclasses import replace
-from functools import partialmethod
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -14,37 +13,44 @@ from unittest.mock import patch
 from ascend_serving.scheduler.admission import memory
 from ascend_serving.scheduler.cost import sizes
 from ascend_serving.scheduler.job import Target
-from ascend_serving.scheduler.order import deadline, lateness
-from ascend_serving.scheduler.step import budget, pace, slack
+from ascend_serving.scheduler.order import lateness
+from ascend_serving.scheduler.step import budget, efficiency, pace, slack
 from benchmarks.conditions import Condition, Figures, devices, hard_conditions, made_up
 from benchmarks.workloads import load
 
 
-def never_forgiving(*args: Any, **kwargs: Any) -> float:
-    return slack.next_token_due(*args, **kwargs | {"catch_up_steps": math.inf})
+def with_slack(**changes: Any) -> tuple[Any, ...]:
+    def due(*args: Any, **kwargs: Any) -> float:
+        return slack.next_token_due(*args, **kwargs | changes)
+
+    return budget, "next_token_due", due
 
 
-def never_held_back(self: Any, *args: Any, spent: Any) -> None:
-    spent(self, *args[:-1], held_back=False)
+def with_need(**changes: Any) -> tuple[Any, ...]:
+    need = budget.Budget.need
+    return budget.Budget, "need", lambda *args: need(*args)._replace(**changes)
+
+
+def with_demand(**changes: Any) -> tuple[Any, ...]:
+    demand = lateness.Lateness.demand
+    return lateness.Lateness, "demand", lambda *args: replace(demand(*args), **changes)
+
+
+def never_waiting_for_more(self: Any, step: Any, now: Any, need: Any = budget.Budget.need) -> Any:
+    return need(self, step, replace(now, arrival_gap=math.inf))
 
 
 SWITCHES = {
     "bank": (budget, "next_token_due", lambda *args, **kwargs: math.inf),
-    "forgiveness": (budget, "next_token_due", never_forgiving),
-    "borrowing": (budget, "_MAX_LEAST_OUTPUT", 0),
-    "own_targets_yield": (budget, "_AT_RISK", math.inf),
-    "floor": (budget, "PREFILL_FLOOR", 0),
-    "efficient_steps": (budget.Budget, "efficient_chunk", lambda self, _: self._min_chunk),
-    "waiting_for_more": (budget.Budget, "_waits_for_more", lambda *args: False),
-    "hold_limit": (
-        budget.Budget,
-        "spent",
-        partialmethod(never_held_back, spent=budget.Budget.spent),
-    ),
-    "late_share_by_age": (lateness, "_AIM", math.inf),
+    "forgiveness": with_slack(catch_up=math.inf),
+    "own_targets_yield": with_slack(own_targets=True),
+    "floor": with_need(paying=False),
+    "efficient_steps": (efficiency.NextStep, "efficient_chunk", property(lambda s: s.min_chunk)),
+    "waiting_for_more": (budget.Budget, "need", never_waiting_for_more),
+    "hold_limit": with_need(overdue=False),
+    "late_share_by_age": with_demand(share=0),
     "overload": (lateness, "_OVERLOAD_STRETCH", 0),
     "cost_by_size": (sizes.CostBySize, "add", lambda *args: None),
-    "short_first": (deadline.MostDeadlines, "_short_first", lambda self, jobs, *args: jobs),
     "pace": (pace, "_SLOW_DOWN", 1),
     "memory_forecast": (memory, "_TOKENS_PER_STEP_AHEAD", 1 << 30),
 }
@@ -75,13 +81,16 @@ def probes(folder: Path) -> list[Condition]:
 
 def changes(before: Figures, after: Figures) -> list[str]:
     points = 100 * (after.attainment - before.attainment)
-    throughput, latency = after.throughput / before.throughput, after.latency / before.latency
+    throughput, latency = (
+        after.requests_per_s / before.requests_per_s,
+        after.latency_s / before.latency_s,
+    )
     found = {
         f"{points:+.0f} points": abs(points) >= 1.5,
         f"throughput {throughput:.2f}x": abs(throughput - 1) >= 0.02,
         f"mean latency {latency:.2f}x": abs(latency - 1) >= 0.05,
-        f"worst wait {before.wait:.0f} to {after.wait:.0f} s": abs(after.wait - before.wait)
-        > max(1, before.wait / 4),
+        f"worst wait {before.wait_s:.0f} to {after.wait_s:.0f} s": abs(after.wait_s - before.wait_s)
+        > max(1, before.wait_s / 4),
         f"preemptions {before.preemptions} to {after.preemptions}": (
             abs(after.preemptions - before.preemptions) > 5
         ),
@@ -94,12 +103,12 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", default=",".join(SWITCHES))
     options = parser.parse_args()
-    whole = [(probe, probe.figures()) for probe in probes(options.folder)]
+    whole = [(probe, probe.ours()) for probe in probes(options.folder)]
     for name in options.only.split(","):
         print(f"without {name}:", flush=True)
         with patch.object(*SWITCHES[name]):
             for probe, before in whole:
-                if found := changes(before, probe.figures()):
+                if found := changes(before, probe.ours()):
                     print(f"  {probe.name}: {', '.join(found)}", flush=True)
 
 

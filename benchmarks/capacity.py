@@ -38,6 +38,12 @@ def compare_capacity(work: Workload, share: float, likely: float, bounded: bool 
     flags = " ".join(tuning.flags(line))
     say(work, f"at {share:.0%}: vLLM with {flags} {work.describe(work.tuned(line), base)}")
     say(work, f"at {share:.0%}: {name} {work.describe(replica, ours)} = {ours / base:.2f}x")
+    if len(line) > 1:
+        _, plain = work.baseline(share, budget_only=True)
+        say(
+            work,
+            f"at {share:.0%}: {ours / plain:.2f}x its {plain:.3f}/s with only the budget tuned",
+        )
     return ours / base
 
 

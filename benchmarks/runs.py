@@ -68,6 +68,7 @@ def figures(trace: Trace, replica: Replica, target: Target, share: float = 0) ->
     unused = {} if replica.speculation or replica.kv_role else {"draft_ms": 0, "transfer_us": 0}
     inputs = (
         vllm.__version__, config.scheduler_config, config.additional_config, replica.switches,
+        *filter(None, [replica.speculation]),
         replica.profile.model_copy(update=unused), target, trace.prefixes, trace.labels,
         [column.tolist() for column in (trace.arrivals, trace.prompts, trace.outputs)],
     )  # fmt: skip

@@ -16,10 +16,14 @@ def flags(line: Line) -> list[str]:
     return [flag if value is True else f"{flag}={value}" for flag, value in words]
 
 
+def budgets(line: Line) -> Iterator[Line]:
+    return ({BUDGET: tokens} for tokens in BUDGETS)
+
+
 def for_latency(line: Line, caching: bool) -> Iterator[Line]:
     budget = line[BUDGET]
     yield from ({THRESHOLD: tokens} for tokens in (256, 384, 128, 512) if tokens < budget)
-    yield from ({BUDGET: tokens} for tokens in BUDGETS)
+    yield from budgets(line)
     # The adaptive cap is a fair share of the budget, so it pays with a large one.
     yield {BUDGET: 4096, THRESHOLD: 128, f"{THRESHOLD}_adaptive": True}
     yield {"prefill_schedule_interval": 2}

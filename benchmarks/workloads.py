@@ -42,12 +42,13 @@ class Workload:
     # The searches for vLLM's best start from this rate and this budget.
     guess: float
     budget: int = 512
+    flags: tuple[str, ...] = ()  # for both schedulers
 
     def replica(self, *flags: str, kv_share: float = 1) -> Replica:
         kv_tokens = int(self.profile.kv_tokens * kv_share)
         profile = self.profile.model_copy(update={"kv_tokens": kv_tokens})
         caching = "--enable-prefix-caching" if self.caching else "--no-enable-prefix-caching"
-        return make_replica(_parsed("model", caching, *flags), profile)
+        return make_replica(_parsed("model", caching, *self.flags, *flags), profile)
 
     def vllm(self, budget: int, *flags: str, **options: Any) -> Replica:
         return self.replica("--max-num-batched-tokens", str(budget), *flags, **options)
@@ -89,7 +90,7 @@ class Workload:
     def tuned(self, line: tuning.Line, **options: Any) -> Replica:
         return self.replica(*tuning.flags(line), **options)
 
-    def baseline(self, share: float) -> tuple[tuning.Line, float]:
+    def baseline(self, share: float, budget_only: bool = False) -> tuple[tuning.Line, float]:
         """vLLM's best line and its capacity. Another is searched only if it beats the best."""
 
         def capacity(line: tuning.Line, best: float) -> float:
@@ -97,7 +98,9 @@ class Workload:
             beaten = best and not self.passes(replica, share, rate)
             return 0 if beaten else self.capacity(replica, share, rate)
 
-        changes = partial(tuning.for_latency, caching=self.caching)
+        changes = (
+            tuning.budgets if budget_only else partial(tuning.for_latency, caching=self.caching)
+        )
         return tuning.best_line({tuning.BUDGET: self.budget}, changes, capacity)
 
     def describe(self, replica: Replica, rate: float) -> str:

@@ -36,6 +36,7 @@ class Job:
     # The jobs of one API call, one for each prompt and sample, queue or are refused together.
     call: str | None = None
     call_size: int = 1
+    remote: bool = False  # another node has computed its prompt
     warm_up: bool = False  # the engine's own work, which no account counts
 
     # The engine's adapter keeps these up to date.
@@ -65,6 +66,11 @@ class Job:
     @property
     def remaining(self) -> int:
         return self.prefill - (self.computed or self.cached)
+
+    @property
+    def to_compute(self) -> int:
+        """What is remaining, less what it is yet to fetch from another node."""
+        return 1 if self.remote and not (self.admitted or self.generated) else self.remaining
 
     @property
     def max_wait(self) -> float:

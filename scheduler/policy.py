@@ -8,10 +8,11 @@ from collections import Counter, deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from .admission.batch import BatchRoom
 from .admission.engine import EngineView
 from .admission.memory import MemoryForecast
 from .admission.overload import Backlog, Refusal, Shed
-from .admission.reason import Reason
+from .admission.reason import NO_ROOM, Reason
 from .admission.seats import Admission
 from .admission.turns import Turns
 from .cost.model import CostModel, Work
@@ -22,7 +23,7 @@ from .job import Job
 from .ledger import Ledger
 from .order.base import StepForecast
 from .order.factory import make_order
-from .order.lateness import Demand, Lateness
+from .order.lateness import AIM, Demand, Lateness
 from .order.quota import Quotas, RankShare
 from .settings import NEED_RESTART, Engine, Settings
 from .step.budget import Budget, Situation
@@ -129,7 +130,7 @@ class Policy:
         return self._plan
 
     def _has_prefill(self) -> bool:
-        blocked = self.limit in (Reason.SEATS, Reason.KV_NOW, Reason.KV_FUTURE)
+        blocked = self.limit in NO_ROOM
         return len(self.prefilling) > len(self._loading) or (bool(self.waiting) and not blocked)
 
     def _plan_prefill(self, now: float, start: float) -> Plan:
@@ -144,7 +145,7 @@ class Policy:
         step = self._open_step(decoding, start)
         admission = Admission(
             self.settings, self._engine, self._view, self._forecast, self._order,
-            list(self.prefilling), self.decoding,
+            list(self.prefilling), self.decoding, self._batch_room(decoding),
         )  # fmt: skip
         fill = Fill(step, admission, self._turns, now, self._loading)
         self.limit = fill.run(self._order.candidates(self._step_forecast(start)), self._refused)
@@ -154,6 +155,17 @@ class Policy:
         for job in fill.never_fit:
             self.refuse(job, Refusal.NEVER_FITS)
         return Plan(step.grants, step.decodes, fill.loads, admission.displaced, paused)
+
+    def _batch_room(self, decoding: Collection[Job]) -> BatchRoom | None:
+        """Prompts wait for room only for a while: a small batch costs throughput."""
+        if not self._engine.decode_node:
+            return None
+        targets = [self.settings.target_of(label) for label in self._present]
+        patience = AIM * min(self._budget.latency, *(target.ttft for target in targets))
+        if self.demand.oldest_wait > patience:
+            return None
+        tpot = min([target.tpot for target in targets])
+        return BatchRoom(self._next_step(decoding), self.prefilling, tpot)
 
     def _demand(self, start: float) -> Demand:
         blocked = {job for job, why in self._passed.items() if why in _OWN_OBSTACLES}
@@ -249,6 +261,7 @@ class Policy:
 
     def loading(self, job: Job) -> None:
         """Its KV is on the way from elsewhere. It keeps a seat and its memory until it returns."""
+        self._order.served(job, 0.0)
         self._leave(job)
         job.admitted, job.late = True, False
         self._enter(job, self.prefilling)
@@ -277,7 +290,7 @@ class Policy:
         parts = StepParts(
             self.cost, scheduled, self.decoding, self.drafts.passes if self.drafts else 0
         )
-        starts = sum(not job.admitted for job in parts.prompts)
+        starts = sum(not job.admitted or job in self.backlog for job in parts.prompts)
         for job, seconds in parts.prompts.items():
             self._order.served(job, seconds)
             self._advance_prefill(job, scheduled[job])

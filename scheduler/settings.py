@@ -94,6 +94,7 @@ class Engine:
     max_loras: float = math.inf
     min_chunk: int = 1  # a hybrid model that caches prefixes takes prompts in whole blocks
     preempts: bool = True  # a prefill node must not: its KV is promised to a decode node
+    decode_node: bool = False
 
     @property
     def decode_tokens(self) -> int:

@@ -8,6 +8,7 @@ class Reason(str, Enum):
     LORA_SLOTS = "lora_slots"
     KV_NOW = "kv_now"
     KV_FUTURE = "kv_future"
+    BATCH_TIME = "batch_time"
     PREFILL_REQUESTS = "prefill_requests"
     STEP_TOKENS = "step_tokens"
     STEP_TIME = "step_time"
@@ -18,3 +19,7 @@ class Reason(str, Enum):
     ENCODER_CACHE = "encoder_cache"
     INPUT = "input"
     BACKGROUND = "background"
+
+
+# Only the end of a running request lifts these. A longer step would not.
+NO_ROOM = (Reason.SEATS, Reason.KV_NOW, Reason.KV_FUTURE, Reason.BATCH_TIME)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ..job import Job
 from ..order.priority import ByPriority
 from ..settings import Engine, Settings
+from .batch import BatchRoom
 from .engine import EngineView
 from .memory import MemoryForecast
 from .reason import Reason
@@ -22,6 +23,7 @@ class Admission:
     order: ByPriority
     prefilling: list[Job]
     decoding: Collection[Job]
+    batch: BatchRoom | None = None
 
     def __post_init__(self) -> None:
         self.displaced: list[Job] = []
@@ -50,6 +52,8 @@ class Admission:
             return None  # nothing would ever make more room
         if free < self.forecast.growth(job, (*self.prefilling, *self.decoding)):
             return Reason.KV_FUTURE
+        if self.batch and not self.batch.takes(job):
+            return Reason.BATCH_TIME
         return None
 
     def admit(self, job: Job, blocks: int, victims: dict[Job, int]) -> None:
@@ -59,6 +63,8 @@ class Admission:
             self.prefilling = [other for other in self.prefilling if other not in victims]
             self.decoding = [other for other in self.decoding if other not in victims]
         self.prefilling.append(job)
+        if self.batch:
+            self.batch.add(job)
         self._free_blocks -= blocks
         self._loras = None
 

@@ -68,7 +68,7 @@ class MostDeadlines(ByArrival):
         resumed, durations = [], {}
         share = forecast.prefill_share * (1 - self._late_share if self._late else 1)
         for job in list(islice(self._queue, WINDOW)):
-            alone = forecast.prefill_time(job.position, job.remaining)
+            alone = forecast.prefill_time(job.position, job.to_compute)
             if job.generated:
                 resumed.append(job)
             elif forecast.start + alone <= self.rank(job) or self._falls_back(job):

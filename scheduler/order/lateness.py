@@ -55,9 +55,9 @@ class Lateness:
             return Demand()
         weight, overhead = len(self._jobs) / len(sample), self._usage.job_overhead
         top = max([job.urgency for job in jobs])
-        seconds = [self._cost.prefill_time(job.position, job.remaining) for job in jobs]
+        seconds = [self._cost.prefill_time(job.position, job.to_compute) for job in jobs]
         prefill_time = weight * sum(seconds)
-        tokens = weight * sum([job.remaining for job in jobs])
+        tokens = weight * sum([job.to_compute for job in jobs])
         left_over = 1 - min(1.0, withheld / prefill_time) if prefill_time else 1.0
         in_arrival_order = left_over * (prefill_time + weight * len(jobs) * overhead)
         stretched = _OVERLOAD_STRETCH * in_arrival_order

@@ -52,7 +52,7 @@ class Quotas:
             limit = self._limit(tenant)
             while tenant in self._held and self._share.take(tenant, self._taken[tenant], limit):
                 job = next(self._held[tenant].candidates(forecast))
-                self._held[tenant].served(job, forecast.prefill_time(job.position, job.remaining))
+                self._held[tenant].served(job, forecast.prefill_time(job.position, job.to_compute))
                 self._drop(job)
                 self.count(job)
                 released.append(job)

@@ -72,7 +72,7 @@ class Budget:
         self._debt = 0.0  # the part of that which the floor promised
         self._paying = False
         self._held = 0.0  # how long prompts have been held since one last finished
-        self._latency, self._completed = 1.0, 1
+        self.latency, self._completed = 1.0, 1
 
     def allow(self, step: NextStep, now: Situation) -> Allowance:
         if not now.has_targets:
@@ -92,7 +92,7 @@ class Budget:
         """The limits, and what the waiting prompts ask within them."""
         demand, hold = now.demand, _PATIENCE * now.ttft
         # Those who wait now will take half of the backlog, on average.
-        most_owed = min(now.ttft, _PATIENCE * max(self._latency, demand.prefill_time / 2))
+        most_owed = min(now.ttft, _PATIENCE * max(self.latency, demand.prefill_time / 2))
         # Paying costs every decode its target, so the debt is paid seldom and in full.
         self._paying = self._debt > (0 if self._paying else most_owed)
         wanted, least = _worthwhile(step, demand)
@@ -124,7 +124,7 @@ class Budget:
             now.decoding,
             now.start,
             step.plain / step.tokens_each,
-            catch_up=_PATIENCE * min(now.ttft, self._latency),
+            catch_up=_PATIENCE * min(now.ttft, self.latency),
             own_targets=longest_wait <= AIM * now.ttft,
             # Background work leaves something in the bank for the prompts to come.
             aim=TPOT_AIM if demand.tokens else AIM,
@@ -149,4 +149,4 @@ class Budget:
 
     def completed(self, latency: float) -> None:
         self._completed += 1
-        self._latency += (latency - self._latency) / min(self._completed, HISTORY)
+        self.latency += (latency - self.latency) / min(self._completed, HISTORY)

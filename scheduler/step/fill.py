@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from ..admission.engine import Remote
-from ..admission.reason import Reason
+from ..admission.reason import NO_ROOM, Reason
 from ..admission.seats import Admission, cheapest_to_lose
 from ..admission.turns import Turns
 from ..job import Job
@@ -37,7 +37,7 @@ class Fill:
         """
         in_order = chain((job for job in candidates if job not in refused), refused)
         limit = next(filter(None, map(self._serve, in_order)), self.step.limit)
-        if limit in (Reason.SEATS, Reason.KV_NOW, Reason.KV_FUTURE):
+        if limit in NO_ROOM:
             # Those who are admitted go on, since only their end frees seats and memory.
             for job in sorted(self.admission.prefilling, key=lambda job: job.background):
                 if self._serve(job):

@@ -21,7 +21,7 @@ from ascend_serving.engine.inputs import caller
 from ascend_serving.engine.inputs.caller import Caller, stamp
 from ascend_serving.engine.scheduling.translate import keys_of, make_job
 from ascend_serving.scheduler.job import Target
-from ascend_serving.scheduler.settings import PolicyName, Settings, Tenant
+from ascend_serving.scheduler.settings import Engine, PolicyName, Settings, Tenant
 from ascend_serving.server import routes
 from ascend_serving.server.access import with_body
 from ascend_serving.server.audience import Audience, audience_of
@@ -156,7 +156,7 @@ def job_from(who, params, priority=0):
         stamp(sent, who, SETTINGS)
     sent.trace_headers = msgspec.msgpack.decode(msgspec.msgpack.encode(sent.trace_headers))
     request = Request.from_engine_core_request(sent, None)
-    return make_job(request, keys_of(request), SETTINGS, 0.0, 4096)
+    return make_job(request, keys_of(request), SETTINGS, 0.0, Engine(1, 4096, 4096, 1, int))
 
 
 @pytest.mark.parametrize(

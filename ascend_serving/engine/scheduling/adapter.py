@@ -60,8 +60,8 @@ class AscendScheduler(HookedScheduler):
         self.view = View(self, self.cache)
         # vLLM leaves the size above 1 only where the ranks share experts, and so step together.
         kind = RankPolicy if self.parallel_config.data_parallel_size > 1 else Policy
+        engine = self._engine = describe_engine(self, self.pins.blocks)
         # `policy` is vLLM's own attribute.
-        engine = describe_engine(self, self.pins.blocks)
         self.planner = kind(launch.policy, engine, self.view)
         if (chosen := self.planner.drafts) and len(engine.draft_lengths) > 1:
             drafts.choose_lengths(self, lambda: chosen.length)
@@ -156,7 +156,7 @@ class AscendScheduler(HookedScheduler):
             self.requests[request.request_id] = request  # vLLM enqueues first, but we look it up
             keys = keys_of(request)
             job = self._jobs[request.request_id] = make_job(
-                request, keys, self.planner.settings, self._arrival(request), self.max_model_len
+                request, keys, self.planner.settings, self._arrival(request), self._engine
             )
             job.warm_up = request is self._warm_up
             self.cache.arrived(request, job.tenant, session=keys.session is not None)

@@ -26,6 +26,7 @@ def describe_engine(scheduler: Any, pinned_blocks: int) -> Engine:
         max_loras=config.lora_config.max_loras if config.lora_config else math.inf,
         min_chunk=scheduler.cache_config.block_size if scheduler.aligns_to_blocks else 1,
         preempts=transfer is None or transfer.kv_role != "kv_producer",
+        decode_node=transfer is not None and transfer.kv_role == "kv_consumer",
     )
 
 

@@ -10,7 +10,7 @@ from vllm.v1.engine import EngineCoreOutput, FinishReason
 from ascend_serving.config.schema import RequestKeys, read_request_keys
 from ascend_serving.scheduler.admission.overload import Refusal
 from ascend_serving.scheduler.job import BACKGROUND, EVERYONE_ELSE, Job
-from ascend_serving.scheduler.settings import PolicyName, Settings
+from ascend_serving.scheduler.settings import Engine, PolicyName, Settings
 
 # What the server decides travels in a request's `trace_headers`. No client can write there: vLLM
 # copies only `traceparent` and `tracestate` from HTTP.
@@ -44,10 +44,10 @@ def keys_of(request: Any) -> RequestKeys:
 
 
 def make_job(
-    request: Any, keys: RequestKeys, settings: Settings, arrival: float, max_length: int
+    request: Any, keys: RequestKeys, settings: Settings, arrival: float, engine: Engine
 ) -> Job:
     # vLLM turns an omitted max_tokens into the rest of the context.
-    limited = request.num_prompt_tokens + request.max_tokens < max_length
+    limited = request.num_prompt_tokens + request.max_tokens < engine.max_length
     tenant = keys.tenant or EVERYONE_ELSE
     default = settings.target_of(tenant)
     headers = request.trace_headers or {}
@@ -59,6 +59,8 @@ def make_job(
     elif settings.policy is not PolicyName.PRIORITY:
         urgency = 0
     call, _, call_size = headers.get(_CALL_HEADER, "/1").partition("/")
+    transfer = request.kv_transfer_params
+    remote = isinstance(transfer, dict) and bool(transfer.get("do_remote_prefill"))
     return Job(
         id=request.request_id,
         arrival=arrival,
@@ -73,6 +75,7 @@ def make_job(
         lora=request.lora_request.lora_int_id if request.lora_request else None,
         tenant=tenant,
         urgency=urgency,
+        remote=engine.decode_node and remote,
         call=call or None,
         call_size=int(call_size),
     )
