@@ -1,10 +1,11 @@
-"""The priority and fair-share figures in docs/benchmarks.md, simulated on Azure conv.
+"""The tenants' figures in docs/benchmarks.md, simulated on Azure conv.
 
-python -m benchmarks.tenants TRACE_FOLDER [--only priority,shares,flood] [--skip N]
+python -m benchmarks.tenants TRACE_FOLDER [--only priority,background,...] [--skip N]
 """
 
 import argparse
 import math
+from bisect import bisect
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -32,7 +33,8 @@ def throughput(run: Run) -> float:
 
 
 def priority(work: Workload) -> None:
-    budget, base = work.baseline(0.9)
+    line, base = work.baseline(0.9, budget_only=True)
+    (budget,) = line.values()
     work = replace(work, trace=work.trace.mixed("priority", {URGENT: 1, 0: 4}, seed=0))
     theirs = work.vllm(budget, "--scheduling-policy", "priority")
     lines = {f"chunk_size {budget}": {"slo": False, "chunk_size": budget}, "slo": {}}
@@ -126,8 +128,29 @@ def flood(work: Workload) -> None:
         )
 
 
+def background(work: Workload) -> None:
+    rate = 0.6 * work.capacity(work.ours(), 0.9, work.guess * 1.13)
+    chat = work.trace.window(0, 700).at_rate(rate)
+    alone = Simulation(chat, work.ours()).run().attainment(work.target)
+    trace = merged(chat=chat, night=work.trace.at_rate(math.inf))
+    run = Simulation(trace, work.ours(tenants={"night": {"background": True}})).run()
+    beside = np.mean([r.meets(work.target) for r in run.records if r.tenant == "chat"])
+
+    end = chat.arrivals[-1]
+    assert any(r.tenant == "night" and r.token_times[0] > end for r in run.records)
+    saturated = Simulation(work.trace.at_rate(math.inf), work.vllm(2048)).run()
+    tokens = sum(
+        r.prompt_tokens * (r.token_times[0] < end) + bisect(r.token_times, end) for r in run.records
+    )
+    say(
+        work,
+        f"chat at {rate:.1f}/s: {alone:.1%} within target alone, {beside:.1%} beside background "
+        f"work; throughput {tokens / end / throughput(saturated):.3f}x vLLM's saturated",
+    )
+
+
 def main() -> None:
-    sections = {section.__name__: section for section in (priority, shares, flood)}
+    sections = {section.__name__: section for section in (priority, shares, flood, background)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", default=",".join(sections))

@@ -104,7 +104,7 @@ def test_a_prefill_node_takes_full_steps_whatever_the_tpot():
 
 @pytest.mark.slow
 def test_a_decode_node_lets_a_burst_wait_to_keep_the_batch_on_time():
-    warm_up, burst = [(i / 10, 6000, 30) for i in range(20)], [(20, 6000, 90)] * 60
+    warm_up, burst = [(i / 10, 6000, 250) for i in range(20)], [(20, 6000, 90)] * 60
     workload, target = trace(*warm_up, *burst), Target(5, 0.035)
     flags, big = node("kv_consumer"), {"kv_tokens": 1_000_000}
     slo = {"ttft_ms": 5000, "tpot_ms": 35}
