@@ -115,6 +115,16 @@ def test_a_grammar_that_ends_before_min_tokens_wins_or_is_a_400(client):
         assert choice.message.content in ("yes", "no") and choice.finish_reason == "stop"
 
 
+def test_an_unknown_stop_token_is_ignored_or_a_400(client):
+    """Newer vLLM refuses it."""
+    try:
+        reply = chat(client, extra_body={"stop_token_ids": [10**6, -(10**6)], "min_tokens": 4})
+    except openai.BadRequestError as error:
+        assert "stop_token_ids" in error.message
+    else:
+        assert "Paris" in reply.choices[0].message.content
+
+
 def test_min_tokens_holds_where_the_grammar_can_go_on(client):
     letters = {"structured_outputs": {"regex": "[a-z]+"}, "min_tokens": 6}
     assert chat(client, max_tokens=6, extra_body=letters).usage.completion_tokens == 6

@@ -37,7 +37,6 @@ REQUESTS = {
     "stop": SEEDED | {"stop": ["ing", "e"]},
     # Four lengths, so that one ends at each place in a step of three drafts.
     **{f"min_tokens {count}": EAGER_TO_STOP | {"min_tokens": count} for count in range(8, 12)},
-    "unknown stop token": GREEDY | {"stop_token_ids": [10**6, -(10**6)], "min_tokens": 4},
     "bad_words": SEEDED | {"structured_outputs": {"regex": "[abc]{60}"}, "bad_words": ["abc", "b"]},
     "choice": GREEDY | {"structured_outputs": {"choice": ["yes please", "no thanks"]}},
     "json_object": SEEDED | {"structured_outputs": {"json_object": True}},
@@ -99,11 +98,13 @@ def _requests(llm):
 
 def alone(llm):
     """Each request in an otherwise idle engine with an empty cache, after the harmful ones."""
+    from vllm.exceptions import VLLMValidationError
+
     harmful, answers = {}, {}
     for name, request in HARMFUL.items():
         try:
             (harmful[name],) = _answer(*_generate(llm, [request]))["ends"]
-        except ValueError as error:
+        except (ValueError, VLLMValidationError) as error:
             harmful[name] = f"refused: {error}"
     for name, request in _requests(llm).items():
         llm.reset_prefix_cache()

@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 
 import ascend_serving
-from ascend_serving.engine.compat import check
+from ascend_serving.engine.compat import check, emulation
 from ascend_serving.engine.compat.symbol import Symbol
+from ascend_serving.engine.diagnosis import examine_vllm
+from ascend_serving.ops.device import Device
 
 pytestmark = pytest.mark.each_vllm
 
@@ -75,6 +77,13 @@ def test_the_first_spelling_that_fits_is_wrapped(engine):
 @pytest.mark.parametrize("part", set(check.Part) - {check.Part.ASCEND})
 def test_the_installed_vllm_has_all_that_we_use(part):
     assert list(check.symbols(part)) and check.problems([part]) == []
+
+
+def test_doctor_names_what_changed_and_whom_it_stops(monkeypatch):
+    monkeypatch.setattr(emulation, "GONE", Symbol("vllm.config:Gone"), raising=False)
+    result, (problem,) = examine_vllm(Device.CPU)
+    assert not result["passed"] and result["changed"]["engine"] == []
+    assert problem.startswith("--emulate cannot run on this vLLM: vllm.config.Gone is missing.")
 
 
 def test_only_an_untested_version_gets_a_warning(monkeypatch):
