@@ -1,4 +1,15 @@
 # One replica on one Ascend card. For CUDA, ask for nvidia.com/gpu instead.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: ascend-serving
+data:
+  launch.yaml: |  # the server takes a change to its targets, tenants or limits while it runs
+    ascend_scheduler_config:
+      enabled: true
+      chunked_prefill_enabled: true
+      slo: {ttft_ms: 2000, tpot_ms: 50}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -21,10 +32,7 @@ spec:
           env:
             - {name: SERVED_MODEL_NAME, value: qwen}
             - {name: MAX_MODEL_LEN, value: "32768"}
-            - name: ADDITIONAL_CONFIG
-              value: >-
-                {"ascend_scheduler_config": {"enabled": true, "chunked_prefill_enabled": true,
-                "slo": {"ttft_ms": 2000, "tpot_ms": 50}}}
+            - {name: ADDITIONAL_CONFIG, value: "@/etc/serving/launch.yaml"}
           ports:
             - {name: http, containerPort: 8080}
           resources:
@@ -43,10 +51,13 @@ spec:
             timeoutSeconds: 10
           volumeMounts:
             - {name: model, mountPath: /home/mind/model, readOnly: true}
+            - {name: settings, mountPath: /etc/serving, readOnly: true}  # a subPath never updates
             - {name: shared-memory, mountPath: /dev/shm}
       volumes:
         - name: model
           persistentVolumeClaim: {claimName: model}
+        - name: settings
+          configMap: {name: ascend-serving}
         - name: shared-memory
           emptyDir: {medium: Memory}
 ---

@@ -45,10 +45,14 @@ def test_launch_lines_start_our_scheduler(qwen, flags):
     assert (result["errors"], result["scheduler"]) == ([], "ascend")
 
 
-def test_the_manifests_variables_start_our_scheduler(qwen):
-    deployment, _ = yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text())
+def test_the_manifests_variables_start_our_scheduler(qwen, tmp_path):
+    settings, deployment, _ = yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text())
     (container,) = deployment["spec"]["template"]["spec"]["containers"]
-    line = serve_line([qwen], {each["name"]: each["value"] for each in container["env"]})
+    for name, text in settings["data"].items():
+        (tmp_path / name).write_text(text)
+    (folder,) = (m["mountPath"] for m in container["volumeMounts"] if m["name"] == "settings")
+    variables = {v["name"]: v["value"].replace(folder, str(tmp_path)) for v in container["env"]}
+    line = serve_line([qwen], variables)
     assert check_line(line.words, Device.NPU)["ttft_ms"] == 2000
 
 
@@ -72,7 +76,7 @@ def test_the_key_reference_has_every_key_and_its_default():
     assert set(documented) - set(IN_SCHEDULER) == set(defaults)
     for key, default in defaults.items():
         if isinstance(default, str | int | float):
-            assert documented[key] == f"`{getattr(default, 'value', default)}`", key
+            assert documented[key] == f"`{getattr(default, 'value', default)}`".lower(), key
 
 
 def test_every_preset_reason_series_and_variable_is_documented():
