@@ -1,8 +1,11 @@
 """What we touch in vLLM's HTTP server."""
 
+import contextlib
+import os
 import re
+import signal
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
@@ -18,7 +21,11 @@ _TOKENS = (
     "vllm.entrypoints.scale_out.token_in_token_out.serving:ServingTokens",
     "vllm.entrypoints.serve.disagg.serving:ServingTokens",
 )
-_MEDIA = ("vllm.renderers.chat_utils.item_tracker", "vllm.entrypoints.chat_utils")
+_MEDIA = (
+    "vllm.renderers.chat_utils.item_tracker",
+    "vllm.renderers.chat_utils",
+    "vllm.entrypoints.chat_utils",
+)
 
 # Starting and stopping.
 SET_UP_ENVIRONMENT = Symbol(
@@ -32,6 +39,9 @@ HTTP_SHUTDOWN = Symbol("uvicorn:Server.shutdown(self, ...)")
 ENGINE_SHUTDOWN = Symbol(f"{_CLIENT}.shutdown(self, timeout=)")
 FAIL_ALL_REQUESTS = Symbol(
     "vllm.v1.engine.output_processor:OutputProcessor.propagate_error(self, e)"
+)
+WAIT_FOR_API_PROCESSES = Symbol(
+    "vllm.entrypoints.cli.serve:wait_for_completion_or_failure(api_server_manager=, ...)"
 )
 CHEAPEST_ENGINE_CALL = Symbol("vllm.v1.engine.core:EngineCore.is_scheduler_paused(self)")
 
@@ -110,6 +120,27 @@ def configure_logging(args: Any) -> None:
     """Apply the flags for logging, as `vllm serve` does where it has them."""
     if CONFIGURE_LOGGING.exists:
         CONFIGURE_LOGGING.get()(args)
+
+
+@cache
+def route_signals() -> None:
+    """Have each signal reach the process that it is meant for."""
+    # A forked engine shares the event loop's wake-up pipe, so the API process would take the
+    # engine's SIGTERM for its own, and exit as if it had been asked to.
+    os.register_at_fork(after_in_child=partial(signal.set_wakeup_fd, -1))
+
+    # The parent of several API processes passes SIGHUP on, but only once they have all started:
+    # they inherit an ignored signal, and not a handler.
+    def wait(original: Any, *args: Any, api_server_manager: Any, **kwargs: Any) -> Any:
+        def forward(number: int, frame: object) -> None:
+            for process in api_server_manager.processes:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(process.pid, number)
+
+        signal.signal(signal.SIGHUP, forward)
+        return original(*args, api_server_manager=api_server_manager, **kwargs)
+
+    WAIT_FOR_API_PROCESSES.wrap(wait)
 
 
 def wrap_shutdown(owner: Any, wrapper: Callable[..., Any]) -> None:

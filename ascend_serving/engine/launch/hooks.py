@@ -25,7 +25,7 @@ from ascend_serving.config.notices import stray_keys
 from ascend_serving.config.request_log import check_request_log, request_log_path
 from ascend_serving.config.schema import SCHEDULER, is_ours
 from ascend_serving.config.source import read_additional_config, read_data
-from ascend_serving.engine.compat import ascend, check, hub
+from ascend_serving.engine.compat import ascend, check, hub, server
 from ascend_serving.engine.compat import launch as compat
 from ascend_serving.engine.plugin import cpu_platform
 from ascend_serving.errors import UserError
@@ -131,6 +131,7 @@ def _from_cli_args(
         # SIGHUP asks the API process to reload. Every other process inherits this, and survives it.
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGHUP, signal.SIG_IGN)
+            server.route_signals()
     args.grpc = getattr(namespace, "grpc", False)
     return args
 
