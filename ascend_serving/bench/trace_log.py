@@ -13,7 +13,7 @@ from ascend_serving.bench.trace_columns import BadTrace
 from ascend_serving.config.request_log import HASH_BLOCK, VERSION, LogLine, Outcome
 
 # No server would have taken these, however much room it had.
-_OWN_FAULTS = ("invalid", "unauthorized", "never_fits", "too_many_choices")
+_OWN_FAULTS = ("invalid", "unauthorized", "rate_limited", "never_fits", "too_many_choices")
 _LABELS = ("tenant", "session", "priority", "background")
 
 

@@ -22,6 +22,7 @@ MEANINGS = {
     "lora_slots": "every LoRA slot is in use; raise --max-loras",
     "kv_now": "the KV cache is full; give it more memory, or add a replica",
     "kv_future": "the free KV cache is kept for running answers; lower new_token_ratio",
+    "batch_time": "one more request would make each step slower than tpot_ms; add a decode node",
     "prefill_requests": "a step holds prefill_max_requests prompts; raise it",
     "step_tokens": "each step is full; raise chunk_size, or add a replica",
     "step_time": "a longer step would miss the target; loosen the slo, or add a replica",
@@ -85,6 +86,12 @@ def render(status: dict[str, Any]) -> Group:
         )
     if not status["engines"]:
         notes.append("It runs vLLM's scheduler, so there is no more to show.")
+    if len(ranks := status["engines"]) > 1:
+        notes.append(
+            f"All {len(ranks)} ranks: {sum(rank['running'] for rank in ranks)} running, "
+            f"{sum(sum(rank['waiting'].values()) for rank in ranks)} waiting, "
+            f"{sum(sum(rank['rejected'].values()) for rank in ranks)} rejected."
+        )
     engines = (part for pair in enumerate(status["engines"]) for part in _engine(*pair))
     return Group(*map(_text, notes), *engines)
 

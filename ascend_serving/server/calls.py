@@ -28,6 +28,7 @@ from ascend_serving.scheduler.job import EVERYONE_ELSE
 from ascend_serving.server.audience import route_path
 from ascend_serving.server.failures import Failure, expected, refused, rejected_by_grammar
 from ascend_serving.server.rate_limits import EngineRequest, Meter
+from ascend_serving.server.recording import turned_away
 from ascend_serving.server.token_buckets import TokenBuckets
 
 logger = init_logger("vllm.ascend_serving")
@@ -148,7 +149,11 @@ def _reserve(call: _Call, engine: Any, requests: list[EngineRequest]) -> None:
         tenant = _tenant(requests[0].params)
         if (limit := launch.policy.tenant(tenant).tokens_per_minute) < math.inf:
             call.meter = Meter(call.buckets, tenant, limit, engine.model_config)
-            call.meter.reserve(requests)
+            try:
+                call.meter.reserve(requests)
+            except Failure:
+                turned_away(tenant, sum(r.prompt_tokens(engine.model_config) for r in requests))
+                raise
 
 
 def _tenant(params: Any) -> str:

@@ -13,8 +13,10 @@ from starlette.websockets import WebSocketClose
 from vllm import envs
 
 from ascend_serving.config.api_keys import has_tenant_keys
+from ascend_serving.engine.compat.recording import engine_callers, is_first_api_process
 from ascend_serving.engine.inputs import caller
 from ascend_serving.engine.launch.resolved import launch_of, summary_of
+from ascend_serving.engine.scheduling.reconfigure import open_accounts
 from ascend_serving.engine.scheduling.status import read_status
 from ascend_serving.server import calls, completions, media, responses, routes, translations
 from ascend_serving.server.access import Access, with_body
@@ -24,6 +26,7 @@ from ascend_serving.server.drain import Drain
 from ascend_serving.server.failures import Failure
 from ascend_serving.server.health import Health
 from ascend_serving.server.metrics import EngineMetrics, reloaded
+from ascend_serving.server.rank_limits import keep_limits
 from ascend_serving.server.recording import Recorder, identify
 from ascend_serving.server.reload import files_of
 from ascend_serving.server.token_buckets import TokenBuckets
@@ -82,9 +85,16 @@ class Middleware:
         self._metrics.register()
         app.include_router(routes.router)
         self._watcher = Watcher(list(files_of(client, self._access, self._metrics)), reloaded)
-        while routes.runs_our_scheduler(client) and not self._health.fault():
+        if routes.runs_our_scheduler(client):
+            await open_accounts(client, self._access.tenants)
+            if len(engine_callers(client)) > 1 and is_first_api_process(client):
+                self._keeping_limits = asyncio.create_task(keep_limits(client, self._drain))
+            await self._wait_for_pins()
+
+    async def _wait_for_pins(self) -> None:
+        while not self._health.fault():
             with contextlib.suppress(asyncio.TimeoutError):
-                statuses = await routes.within(_SCRAPE_WAIT, read_status(client))
+                statuses = await routes.within(_SCRAPE_WAIT, read_status(self._client))
                 if all(status["pins_ready"] for status in statuses):
                     return
             await asyncio.sleep(0.1)

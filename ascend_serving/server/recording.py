@@ -1,7 +1,7 @@
 """Count each call's usage for its tenant, and write its lines in the request log."""
 
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from http import HTTPStatus
@@ -42,18 +42,27 @@ def identify(caller: Caller) -> None:
     _current.get().identify(caller)
 
 
+def turned_away(tenant: str, prompt_tokens: int) -> None:
+    """Say what is known of a call that was refused after its prompts were read."""
+    _current.get().turned_away(tenant, prompt_tokens)
+
+
+def start_usage_of(tenants: Iterable[str]) -> None:
+    """Prometheus sees no increase in a series' first sample, so these start at 0."""
+    for tenant in tenants:
+        for counter in (metrics.REQUESTS, *metrics.TOKENS.values()):
+            for outcome in _WITH_TOKENS:
+                counter.labels(tenant, outcome.value)
+        metrics.REFUSALS.labels(tenant, _REFUSALS[HTTPStatus.TOO_MANY_REQUESTS])
+
+
 class Recorder:
     def __init__(self, engine_client: Any, args: Any) -> None:
         self._client = engine_client
         self.reports_cached: bool = args.enable_prompt_tokens_details
         path = request_log_path()
         self.log = LogWriter(path) if path else None
-        # A rate is known only from a series' second sample, so these start at 0.
-        for tenant in (EVERYONE_ELSE, *self.listed_tenants(), *read_tenant_keys().values()):
-            for counter in (metrics.REQUESTS, *metrics.TOKENS.values()):
-                for outcome in _WITH_TOKENS:
-                    counter.labels(tenant, outcome.value)
-            metrics.REFUSALS.labels(tenant, _REFUSALS[HTTPStatus.TOO_MANY_REQUESTS])
+        start_usage_of([EVERYONE_ELSE, *self.listed_tenants(), *read_tenant_keys().values()])
 
     def listed_tenants(self) -> Collection[str]:
         launch = launch_of(self._client.vllm_config)
@@ -99,9 +108,13 @@ class _Call:
         self._any_ended = False
         self._answered = scope["type"] == "websocket"  # each of its requests stands alone
         self._usage_body = b""
+        self._refused_tokens: int | None = None
 
     def identify(self, caller: Caller) -> None:
         self._caller, self._tenant = caller, caller.tenant
+
+    def turned_away(self, tenant: str, prompt_tokens: int) -> None:
+        self._tenant, self._refused_tokens = tenant, prompt_tokens
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
@@ -156,7 +169,7 @@ class _Call:
                 "status": self.status,
                 "refusal": refusal,
             }
-            for fields in [*map(_fields, choices)] or [self._fields_without_a_prompt()]:
+            for fields in [*map(_fields, choices)] or [self._fields_without_a_choice()]:
                 log.write(
                     LogLine.model_construct(**common, **fields).model_dump_json().encode() + b"\n"
                 )
@@ -175,9 +188,12 @@ class _Call:
             for kind, tokens in usage._asdict().items():
                 metrics.TOKENS[kind].labels(label, outcome.value).inc(tokens)
 
-    def _fields_without_a_prompt(self) -> dict[str, Any]:
-        request_id = Headers(scope=self._scope).get("x-request-id")
-        return {"timestamp": _unix_ms(self._arrival), "id": _printable(request_id)}
+    def _fields_without_a_choice(self) -> dict[str, Any]:
+        return {
+            "timestamp": _unix_ms(self._arrival),
+            "id": _printable(Headers(scope=self._scope).get("x-request-id")),
+            "input_length": self._refused_tokens,
+        }
 
 
 def _ending(status: int | None, ended: list[Sequence]) -> tuple[Outcome, str | None]:

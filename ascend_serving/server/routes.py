@@ -59,4 +59,4 @@ async def steps(request: Request) -> dict[str, Any]:
         raise HTTPException(
             404, "Steps are timed only with our scheduler, or with ASCEND_SERVING_REQUEST_LOG set."
         )
-    return await _answer(read_steps(client))
+    return await _answer(read_steps(client)) | {"emulated": emulated_device()}

@@ -8,7 +8,6 @@ import sys
 import time
 from pathlib import Path
 
-import httpx
 import openai
 import psutil
 import pytest
@@ -17,6 +16,7 @@ from ascend_serving.container import command as container_command
 from ascend_serving.container.command import find_model, serve_line
 from ascend_serving.engine.compat.check import TESTED
 from ascend_serving.errors import UserError
+from tests.support.clients import http
 from tests.support.models import real_model
 from tests.support.serving import started, wait_for
 
@@ -133,44 +133,34 @@ def assert_gone(family):
 
 @pytest.mark.slow
 def test_health_tells_the_truth_and_sigterm_drains(environment, tmp_path):
-    with started([ENTRY], tmp_path / "log", env=environment) as (url, entry):
+    with started([ENTRY, "--emulate", "8b-910b"], tmp_path / "log", env=environment) as (
+        url,
+        entry,
+    ):
         family = psutil.Process(entry.pid).children(recursive=True)
-        assert httpx.get(f"{url}/health").json() == {"health": "true"}
-        status = httpx.get(f"{url}/v1/ascend_serving/status").json()
+        assert http.get(f"{url}/health").json() == {"health": "true"}
+        status = http.get(f"{url}/v1/ascend_serving/status").json()
         assert 'it\'s "a" $b' in status["engines"][0]["tenants"]
 
         card = {"name": "davinci0", "health": False, "errLevel": "L3"}
         (tmp_path / "npu.yaml").write_text(
             json.dumps({"resources": [{"type": "NPU", "status": [card]}]})
         )
-        faulty = httpx.get(f"{url}/health")
+        faulty = http.get(f"{url}/health")
         assert (faulty.status_code, "davinci0" in faulty.text) == (503, True)
         (tmp_path / "npu.yaml").unlink()
 
         engine_of(family).suspend()
-        wait_for(lambda: httpx.get(f"{url}/health").status_code == 503)
+        wait_for(lambda: http.get(f"{url}/health").status_code == 503)
         engine_of(family).resume()
-        wait_for(lambda: httpx.get(f"{url}/health").is_success)
+        wait_for(lambda: http.get(f"{url}/health").is_success)
 
         entry.send_signal(signal.SIGTERM)
         time.sleep(1)
-        parts = list(stream(url, 150))  # starts after the signal, and outlasts the lingering
+        parts = list(stream(url, 200))  # starts after the signal, and outlasts the lingering
         assert parts[-1].choices[0].finish_reason == "length"
         assert entry.wait(60) == 0
     assert "draining in-flight requests" in (tmp_path / "log").read_text()
-    assert_gone(family)
-
-
-@pytest.mark.slow
-def test_when_the_engine_dies_clients_hear_and_the_container_fails(environment, tmp_path):
-    with started([ENTRY], tmp_path / "log", env=environment) as (url, entry):
-        family = psutil.Process(entry.pid).children(recursive=True)
-        parts = stream(url, 400)
-        engine_of(family).kill()
-        with pytest.raises(openai.APIError) as caught:
-            list(parts)
-        assert not isinstance(caught.value, openai.APITimeoutError)
-        assert entry.wait(60) == 1
     assert_gone(family)
 
 

@@ -3,18 +3,17 @@
 import json
 import os
 import signal
-import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import anthropic
-import httpx
 import openai
 import psutil
 import pytest
 
+from tests.support.clients import http, sent
 from tests.support.serving import started, vllm_has, wait_for, write_tiny_model
 
 pytestmark = pytest.mark.slow
@@ -152,8 +151,8 @@ def model(tmp_path_factory):
 
 
 @contextmanager
-def tiny_server(model, log):
-    command = [sys.executable, "-m", "ascend_serving", "serve", model, "--served-model-name=tiny"]
+def tiny_server(model, log, module=("ascend_serving", "serve")):
+    command = [sys.executable, "-m", *module, model, "--served-model-name=tiny"]
     command += [f"--max-num-seqs={SEATS}", "--max-model-len=32768", "--shutdown-timeout=5"]
     command += ["--additional-config", json.dumps({"ascend_scheduler_config": KEYS})]
     # The Messages API cannot ignore an end of text, which this model never ranks first.
@@ -168,7 +167,7 @@ def tiny_server(model, log):
 
 def held(client):
     """The numbers of running and of waiting requests."""
-    (engine,) = httpx.get(f"{root(client)}/v1/ascend_serving/status").json()["engines"]
+    (engine,) = http.get(f"{root(client)}/v1/ascend_serving/status").json()["engines"]
     return engine["running"], sum(engine["waiting"].values())
 
 
@@ -179,18 +178,8 @@ def occupied(client, running=SEATS, waiting=0):
     with ExitStack() as stack:
         for n, then in ((running, (running, 0)), (waiting, (running, waiting))):
             if n:
-                stack.enter_context(sent(client, "/v1/completions", body | {"n": n}))
+                stack.enter_context(sent(root(client), "/v1/completions", body | {"n": n}))
                 wait_for(lambda then=then: held(client) == then)
-        yield
-
-
-@contextmanager
-def sent(client, path, body, missing=0):
-    """A request whose answer nobody waits for. It is withdrawn on leaving."""
-    data = json.dumps(body).encode()
-    head = f"POST {path} HTTP/1.1\r\nHost: here\r\nContent-Type: application/json\r\n"
-    with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
-        connection.sendall(f"{head}Content-Length: {len(data) + missing}\r\n\r\n".encode() + data)
         yield
 
 
@@ -285,7 +274,7 @@ class TestOneServer:
             assert (reply.status_code, "tokens_per_minute" in reply.text) == (429, True), way
             assert 60 * (used - 1) < int(reply.headers["Retry-After"]) <= 60 * used, way
             assert reply.headers["x-ratelimit-remaining-tokens"] == "0"
-        assert "x-ratelimit-limit-tokens" not in httpx.get(f"{root(client)}/v1/models").headers
+        assert "x-ratelimit-limit-tokens" not in http.get(f"{root(client)}/v1/models").headers
 
     @pytest.mark.skipif(not vllm_has("max_num_queued_reqs"), reason="new in vLLM 0.30")
     def test_vllms_own_queue_limit_is_its_503_with_a_time_to_retry(self, client):
@@ -308,7 +297,7 @@ class TestOneServer:
         with ExitStack() as stack:
             for path, body in bodies.items():
                 flex = {"model": "tiny", "service_tier": "flex"}
-                stack.enter_context(sent(client, path, body | flex))
+                stack.enter_context(sent(root(client), path, body | flex))
             wait_for(lambda: held(client) == (SEATS, 0))
             with completions(client, ENDLESS, True, SEATS, "Hi") as stream:
                 started = set()
@@ -329,7 +318,7 @@ class TestOneServer:
             error = threads.submit(way.error, client, tokens=ENDLESS)
             wait_for(lambda: held(client) == (SEATS, 1))
             body = {"prompt": "Hi", "n": QUEUE, "priority": -1, "max_tokens": 1}
-            with sent(client, "/v1/completions", body):
+            with sent(root(client), "/v1/completions", body):
                 assert status_of(error.result()) == 429
             wait_for(lambda: held(client) == (SEATS - 1, 0))
 
@@ -363,9 +352,9 @@ class TestOneServer:
     def test_answers_that_outlast_the_drain_get_an_error_and_the_server_exits(self, server):
         client, process, _ = server
         family = psutil.Process(process.pid).children(recursive=True)
-        with sent(client, "/v1/completions", {}, missing=1), all_in_flight(client) as errors:
+        with sent(root(client), "/v1/completions", {}, missing=1), all_in_flight(client) as errors:
             process.send_signal(signal.SIGTERM)
-            wait_for(lambda: httpx.get(f"{root(client)}/health").status_code == 503)
+            wait_for(lambda: http.get(f"{root(client)}/health").status_code == 503)
             assert WAYS[0].error(client).status_code == 503
             assert not any(error.done() for error in errors.values())
             assert_all_hear_503(errors)
@@ -373,11 +362,11 @@ class TestOneServer:
         assert psutil.wait_procs(family, timeout=10)[1] == []
 
 
-def test_when_the_engine_dies_every_client_hears_and_the_server_fails(model, tmp_path):
-    with tiny_server(model, tmp_path / "log") as (client, process):
+def test_when_the_engine_dies_every_client_hears_and_the_container_fails(model, tmp_path):
+    with tiny_server(model, tmp_path / "log", ["ascend_serving.container"]) as (client, process):
         family = psutil.Process(process.pid).children(recursive=True)
         (engine,) = (member for member in family if "EngineCor" in member.name())
-        with sent(client, "/v1/completions", {}, missing=1), all_in_flight(client) as errors:
+        with sent(root(client), "/v1/completions", {}, missing=1), all_in_flight(client) as errors:
             # Told to stop, an engine goes on with its requests but aborts each new one.
             engine.terminate()
             wait_for(lambda: "EngineCore: draining" in (tmp_path / "log").read_text())
@@ -385,3 +374,4 @@ def test_when_the_engine_dies_every_client_hears_and_the_server_fails(model, tmp
             engine.kill()
             assert_all_hear_503(errors)
             assert process.wait(60) == 1
+    wait_for(lambda: not any(m.is_running() and m.status() != "zombie" for m in family), 10)

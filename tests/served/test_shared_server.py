@@ -1,13 +1,14 @@
-"""Keys, priorities, fair shares, pins and the status route, on really started servers."""
+"""Keys, priorities, pins, reloads and the status route, on one server with the real model."""
 
+import json
 import os
+import re
 import signal
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib.util import find_spec
 
-import httpx
 import openai
 import psutil
 import pytest
@@ -15,9 +16,11 @@ import yaml
 
 from ascend_serving.cli.main import main
 from ascend_serving.engine.compat.server import SESSION_ID
+from tests.support import endpoint_plugin
+from tests.support.clients import http
 from tests.support.models import REAL_MODEL, real_model
 from tests.support.monitoring import metric_names, queries
-from tests.support.serving import metric, mount, serving, started, wait_for, write_tiny_model
+from tests.support.serving import metric, mount, started, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -52,7 +55,7 @@ def waiting(url):
 
 
 def engine(url):
-    reply = httpx.get(f"{url}/v1/ascend_serving/status", headers={"x-api-key": "operator"})
+    reply = http.get(f"{url}/v1/ascend_serving/status", headers={"x-api-key": "operator"})
     return reply.json()["engines"][0]
 
 
@@ -85,6 +88,8 @@ class TestWithKeys:
         command += ["--additional-config", f"@{folder}/launch.yaml"]
         variables = {
             "ASCEND_SERVING_API_KEYS_FILE": str(folder / "keys.yaml"),
+            "ASCEND_SERVING_REQUEST_LOG": str(folder / "requests.jsonl"),
+            **endpoint_plugin.install(folder),
             "VLLM_API_KEY": "operator",
             "VLLM_SERVER_DEV_MODE": "1",
             "VLLM_ENABLE_RESPONSES_API_STORE": "1",
@@ -92,7 +97,8 @@ class TestWithKeys:
         with started(command, folder / "log", env=os.environ | variables) as (url, process):
             yield url, process, folder
         assert process.returncode == 0
-        assert not any(key in (folder / "log").read_text() for key in KEYS.values())
+        logs = (folder / "log").read_text() + (folder / "requests.jsonl").read_text()
+        assert not any(secret in logs for secret in (*KEYS.values(), ENDLESS["prompt"]))
 
     @pytest.fixture
     def url(self, server):
@@ -141,17 +147,17 @@ class TestWithKeys:
         assert metric(url, "ascend_serving:retained_tokens") == 96 * (1 + SESSION_ID.exists)
 
     def test_every_route_but_health_and_metrics_needs_a_key(self, url):
-        routes = httpx.get(f"{url}/openapi.json", headers={"x-api-key": "operator"}).json()["paths"]
+        routes = http.get(f"{url}/openapi.json", headers={"x-api-key": "operator"}).json()["paths"]
         wrong = {"authorization": "Bearer wrong"}
         open_routes = {
             path
             for path, methods in routes.items()
             for method in methods
-            if httpx.request(method, url + path, headers=wrong).status_code != 401
+            if http.request(method, url + path, headers=wrong).status_code != 401
         }
         assert "/invocations" in routes
         assert open_routes == {"/health", "/health_generate", "/ping", "/metrics"} & set(routes)
-        assert all(httpx.get(url + path).is_success for path in open_routes)
+        assert all(http.get(url + path).is_success for path in open_routes)
 
     def test_an_urgent_request_displaces_one_that_then_finishes_unchanged(self, gold, free, url):
         options = {"max_tokens": 50, "temperature": 0, "extra_body": {"ignore_eos": True}}
@@ -175,7 +181,7 @@ class TestWithKeys:
                 "model": REAL_MODEL,
             }
             for route in ("/invocations", "/v1/chat/completions", "/v1/messages"):
-                reply = httpx.post(url + route, json=body, headers={"x-api-key": KEYS["free"]})
+                reply = http.post(url + route, json=body, headers={"x-api-key": KEYS["free"]})
                 assert (reply.status_code, "max_queued" in reply.text) == (429, True), route
 
             shown = {}
@@ -220,6 +226,29 @@ class TestWithKeys:
             wait_for(lambda: (engine(url)["running"], waiting(url)) == (2, 2))
             assert next(batch).choices[0].finish_reason is None
 
+    def test_the_request_log_says_who_waited_and_why(self, server, gold, free, url):
+        def logged():
+            lines = map(json.loads, (server[2] / "requests.jsonl").read_text().splitlines())
+            return [line for line in lines if "queued-behind" in (line["id"] or "")]
+
+        with ThreadPoolExecutor() as threads, complete(gold, n=2, **ENDLESS):
+            wait_for(lambda: engine(url)["running"] == 2)
+            answer = threads.submit(complete, free, extra_headers={"X-Request-Id": "queued-behind"})
+            wait_for(lambda: engine(url)["waiting"].get("seats"))
+        wait_for(logged)
+        (line,), usage = logged(), answer.result().usage
+        assert (line["tenant"], line["waited_for"]) == ("free", "seats")
+        assert line["input_length"] + line["output_length"] == usage.total_tokens
+
+    @pytest.mark.skipif(not find_spec("vllm.plugins.endpoint_plugins"), reason="new in vLLM 0.30")
+    def test_an_endpoint_plugins_route_is_the_operators_and_its_work_is_counted(self, url):
+        series = 'ascend_serving:usage_prompt_tokens_total{outcome="completed",tenant="gold"'
+        before, route = metric(url, series), f"{url}/one_word"
+        assert http.post(route, headers={"x-api-key": KEYS["gold"]}).status_code == 403
+        for_gold = {"x-api-key": "operator", "x-gateway-inference-fairness-id": "gold"}
+        assert len(http.post(route, headers=for_gold).json()) == 1
+        assert metric(url, series) == before + 3
+
     def test_changed_files_take_effect_and_no_stream_drops(self, server, remount, gold, free, url):
         keys = {"gold": KEYS["gold"], "new": "key-new-4"}
         tenants = {"gold": {"max_running": 1}, "new": {"tokens_per_minute": 30}}
@@ -229,8 +258,8 @@ class TestWithKeys:
             with pytest.raises(openai.AuthenticationError):
                 complete(free)
             assert engine(url)["running"] == 1 and next(stream).choices
-            assert set(engine(url)["tenants"]) == {"*", "gold", "new"}
-            assert 'ttft_ms="9000.0"' in httpx.get(f"{url}/metrics").text
+            assert set(engine(url)["tenants"]) == {"*", "new", *KEYS}
+            assert 'ttft_ms="9000.0"' in http.get(f"{url}/metrics").text
             assert "need a restart to take effect: ascend_scheduler_config.chunk_size." in (
                 (server[2] / "log").read_text()
             )
@@ -253,8 +282,8 @@ class TestWithKeys:
         remount(keys={}, tenants={"gold": {"max_runing": 1}})
         assert reloads(url, "failed") == before + 2
         assert metric(url, "ascend_serving:reload_failed") == 1
-        assert complete(gold).choices and set(engine(url)["tenants"]) == {"*", *TENANTS}
-        assert httpx.get(f"{url}/v1/models").status_code == 401
+        assert complete(gold).choices and set(engine(url)["tenants"]) >= {"*", *TENANTS}
+        assert http.get(f"{url}/v1/models").status_code == 401
         log = (server[2] / "log").read_text()
         assert "old settings stay in force" in log and "Did you mean max_running?" in log
 
@@ -303,7 +332,7 @@ class TestWithKeys:
 
     def test_only_the_operators_key_opens_the_operators_routes(self, gold, url):
         def status(path, key):
-            return httpx.post(url + path, json={}, headers={"x-api-key": key}).status_code
+            return http.post(url + path, json={}, headers={"x-api-key": key}).status_code
 
         for path in ("/pause", "/pause/", "/scale_elastic_ep", "/collective_rpc", "/v1/unknown"):
             assert status(path, KEYS["gold"]) == 403, path
@@ -324,31 +353,10 @@ class TestWithKeys:
     )
     def test_bodies_past_the_limits(self, url, body, status):
         headers = {"x-api-key": KEYS["gold"], "content-type": "application/json"}
-        reply = httpx.post(f"{url}/v1/completions", content=body, headers=headers)
+        reply = http.post(f"{url}/v1/completions", content=body, headers=headers)
         assert reply.status_code == status and "The body" in reply.json()["error"]["message"]
 
     def test_the_dashboard_and_alerts_use_series_that_exist(self, url):
-        exposed = {line.split("{")[0] for line in httpx.get(f"{url}/metrics").text.splitlines()}
+        exposed = set(re.findall(r"^[\w:]+", http.get(f"{url}/metrics").text, re.M))
         used = {name for query in queries() for name in metric_names(query)}
         assert len(used) > 15 and used <= exposed
-
-
-def test_wfq_lets_a_quiet_user_past_a_flood(tmp_path):
-    command = [sys.executable, "-m", "ascend_serving", "serve", write_tiny_model(tmp_path), *FLAGS]
-    command += ["--scheduling-policy", "wfq", "--priority-weights", "user_a:3,user_b:1"]
-    command += ["--max-num-seqs=1", "--max-model-len=32768"]
-    with serving(command, tmp_path / "log") as url, ThreadPoolExecutor(32) as threads:
-        client = client_for(url, "none")
-
-        def ended(**who):
-            complete(client, max_tokens=32, extra_body={"ignore_eos": True}, **who)
-            return time.monotonic()
-
-        with complete(client, user="user_a", **ENDLESS | {"max_tokens": 30_000}):
-            flood = [threads.submit(ended, user="user_a") for _ in range(20)]
-            wait_for(lambda: waiting(url) == 20)
-            header = {"x-gateway-inference-fairness-id": "user_b"}
-            quiet = threads.submit(ended, user="user_a", extra_headers=header)
-            wait_for(lambda: waiting(url) == 21)
-        assert sum(each.result() < quiet.result() for each in flood) <= 2
-        assert metric(url, 'ascend_serving:requests_met_total{engine="0",tenant="user_b"') == 1

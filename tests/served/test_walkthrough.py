@@ -13,11 +13,11 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from ascend_serving.bench.trace_file import read_trace
+from tests.support.clients import http
 from tests.support.serving import serving, wait_for, write_tiny_model
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -48,6 +48,7 @@ class Operator:
         self._environment = os.environ | {
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "COLUMNS": "200",
+            "HF_HUB_OFFLINE": "1",
         }
 
     def _shell(self, block):
@@ -73,7 +74,7 @@ class Operator:
 
 
 def counters(url, **labels):
-    families = text_string_to_metric_families(httpx.get(f"{url}/metrics").text)
+    families = text_string_to_metric_families(http.get(f"{url}/metrics").text)
     totals = Counter()
     for sample in (sample for family in families for sample in family.samples):
         name = re.fullmatch(r"ascend_serving:usage_(\w+)_total", sample.name)
@@ -83,7 +84,7 @@ def counters(url, **labels):
 
 
 def usage_of(url, route, **body):
-    reply = httpx.post(url + route, json=body, timeout=120)
+    reply = http.post(url + route, json=body)
     assert reply.status_code == 200, reply.text
     if body.get("stream"):
         answer = json.loads(re.findall(r"^data: (\{.*)", reply.text, re.M)[-1])
@@ -142,7 +143,7 @@ def assert_each_call_counts_as_its_usage(url):
 
 def assert_other_endings_are_recorded(operator, url):
     endless = {"prompt": [5] * 70, "max_tokens": 30_000, "ignore_eos": True, "stream": True}
-    with httpx.stream("POST", f"{url}/v1/completions", json=endless) as reply:
+    with http.stream("POST", f"{url}/v1/completions", json=endless) as reply:
         next(reply.iter_lines())
     wait_for(lambda: operator.logged()[-1]["outcome"] == "cancelled")
     written = operator.logged()[-1]["output_length"]
@@ -150,7 +151,7 @@ def assert_other_endings_are_recorded(operator, url):
         requests=1, prompt_tokens=70, output_tokens=written
     )
     too_long = endless | {"max_tokens": 40_000}
-    assert httpx.post(f"{url}/v1/completions", json=too_long).status_code == 400
+    assert http.post(f"{url}/v1/completions", json=too_long).status_code == 400
     wait_for(lambda: operator.logged()[-1]["refusal"] == "invalid")
     assert counters(url, reason="invalid") == {"refusals": 1}
 

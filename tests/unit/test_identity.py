@@ -20,7 +20,7 @@ from ascend_serving.engine.compat.symbol import Symbol
 from ascend_serving.engine.inputs import caller
 from ascend_serving.engine.inputs.caller import Caller, stamp
 from ascend_serving.engine.scheduling.translate import keys_of, make_job
-from ascend_serving.scheduler.job import Target
+from ascend_serving.scheduler.job import BACKGROUND, Target
 from ascend_serving.scheduler.settings import Engine, PolicyName, Settings, Tenant
 from ascend_serving.server import routes
 from ascend_serving.server.access import with_body
@@ -181,9 +181,9 @@ def test_only_a_key_overrules_what_the_request_claims(who, expected):
         ("gold", "auto", -1, (1, False)),
         ("gold", "default", -9, (5, False)),
         ("gold", "priority", 0, (5, False)),
-        ("gold", "flex", 0, (3, True)),
+        ("gold", "flex", 0, (BACKGROUND, True)),
         ("unlisted", "priority", 0, (0, False)),
-        ("night", "priority", 0, (0, True)),
+        ("night", "priority", 0, (BACKGROUND, True)),
     ],
 )
 def test_the_tenant_and_the_service_tier_rank_a_request(tenant, tier, priority, expected):

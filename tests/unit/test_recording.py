@@ -6,6 +6,7 @@ import json
 import os
 import resource
 from copy import copy
+from inspect import signature
 from types import SimpleNamespace
 
 import pytest
@@ -47,7 +48,8 @@ def counted(name, **labels):
 class Server:
     def __init__(self, log, tenant):
         self.tenant, self._log = tenant, log
-        self.processor = OutputProcessor(None, log_stats=False)
+        (stats,) = {"collect_stats", "log_stats"} & set(signature(OutputProcessor).parameters)
+        self.processor = OutputProcessor(None, **{stats: False})
         config = SimpleNamespace(scheduler_config=None)
         self.client = SimpleNamespace(vllm_config=config, errored=False)
         self._recorder = Recorder(self.client, SimpleNamespace(enable_prompt_tokens_details=False))

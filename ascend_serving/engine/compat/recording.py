@@ -1,7 +1,8 @@
 """What the status, the metrics and the request log need of vLLM."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from ascend_serving.engine.compat.symbol import Symbol
@@ -10,6 +11,8 @@ ENGINE_CORE = Symbol("vllm.v1.engine.core:EngineCore")
 CALL_ONE_ENGINE = Symbol(
     "vllm.v1.engine.core_client:AsyncMPClient._call_utility_async(self, method, engine=)"
 )
+ENGINES = Symbol("vllm.v1.engine.core_client:MPClient.core_engines")
+API_PROCESS_INDEX = Symbol("vllm.v1.engine.core_client:AsyncMPClient.client_index")
 COLLECT_FROM_PROCESSES = Symbol(
     "prometheus_client.multiprocess:MultiProcessCollector.collect(self)"
 )
@@ -27,7 +30,14 @@ def add_engine_method(name: str, method: Callable[..., Any]) -> None:
 
 async def call_every_engine(engine_client: Any, method: str, *args: Any) -> list[Any]:
     """vLLM's own call returns only the first data-parallel engine's answer."""
+    return await asyncio.gather(*(call(method, *args) for call in engine_callers(engine_client)))
+
+
+def engine_callers(engine_client: Any) -> list[Callable[..., Awaitable[Any]]]:
+    """For each engine that this API process sends to, a function that calls its methods by name."""
     client, call = engine_client.engine_core, CALL_ONE_ENGINE.get()
-    return await asyncio.gather(
-        *(call(client, method, *args, engine=e) for e in client.core_engines)
-    )
+    return [partial(call, client, engine=engine) for engine in client.core_engines]
+
+
+def is_first_api_process(engine_client: Any) -> bool:
+    return not engine_client.engine_core.client_index

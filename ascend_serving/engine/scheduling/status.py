@@ -68,7 +68,7 @@ def describe(scheduler: Any, tenant: str | None = None, request_id: str = "") ->
         "retained_tokens": cache.get("retained_tokens", 0),
         "tenants": {
             name: asdict(policy.ledger.of(name)) | {"evicted_tokens": evicted.get(name, 0)}
-            for name in dict.fromkeys(["*", *policy.settings.tenants])
+            for name in dict.fromkeys(["*", *policy.settings.tenants, *policy.ledger.key_holders])
             if tenant in (None, name)
         },
         "requests": [

@@ -1,0 +1,65 @@
+"""An engine's part in keeping quotas and queue limits over all data-parallel ranks.
+
+It reports its load to the first API process, and takes places and refusals from there.
+"""
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ascend_serving.engine.compat.recording import add_engine_method
+from ascend_serving.scheduler.admission.overload import Refusal
+from ascend_serving.scheduler.job import Job
+from ascend_serving.scheduler.policy import Policy
+
+EXCHANGE, LIST_QUEUE = "ascend_serving_share_limits", "ascend_serving_list_queue"
+
+
+class Load(NamedTuple):
+    places: Mapping[str, tuple[int, int]]  # of each `max_running`: those it has, and those it wants
+    queued: int
+    queued_tokens: int
+    queued_by_tenant: Mapping[str, int]  # of those that have a `max_queued`
+
+
+class QueuedRequest(NamedTuple):
+    id: str
+    tenant: str
+    call: str | None
+    urgency: float
+    promoted: bool
+    tokens: int
+    waited: float  # ranks on different machines share no clock
+
+
+def install() -> None:
+    add_engine_method(EXCHANGE, _exchange)
+    add_engine_method(LIST_QUEUE, _list_queue)
+
+
+def _exchange(core: Any, ranks: int, places: dict[str, int], refusals: dict[str, str]) -> Any:
+    policy: Policy = core.scheduler.planner
+    policy.quotas.grant(ranks, places)
+    if refusals:  # one that has started since it was listed is left alone
+        for job in [job for job in _queued(policy) if job.id in refusals]:
+            policy.refuse(job, Refusal(refusals[job.id]))
+    lengths = {tenant: len(jobs) for tenant, jobs in policy.backlog.by_tenant.items()}
+    limited = {t: n for t, n in lengths.items() if policy.settings.tenant(t).max_queued < math.inf}
+    return tuple(
+        Load(policy.quotas.places(), sum(lengths.values()), policy.backlog.tokens, limited)
+    )
+
+
+def _list_queue(core: Any) -> Any:
+    now = time.monotonic()
+    return [
+        tuple(
+            QueuedRequest(j.id, j.tenant, j.call, j.urgency, j.promoted, j.prefill, now - j.arrival)
+        )
+        for j in _queued(core.scheduler.planner)
+    ]
+
+
+def _queued(policy: Policy) -> Iterator[Job]:
+    return (job for jobs in policy.backlog.by_tenant.values() for job in jobs if not job.warm_up)
