@@ -14,10 +14,11 @@ from unittest import mock
 
 from ascend_serving.bench.replica import Replica
 from ascend_serving.bench.run import Outcome, Record, Run
-from ascend_serving.bench.simulate import Simulation, Step
+from ascend_serving.bench.simulate import Simulation
 from ascend_serving.bench.trace import Trace
 from ascend_serving.engine.compat.ranks import sync_interval
 from ascend_serving.scheduler.cost.model import Work
+from ascend_serving.scheduler.ranks.policy import RankPolicy
 
 _STATS_EVERY = 0.1  # seconds between the loads that vLLM's coordinator publishes
 _STUCK_STEPS = 1000
@@ -29,43 +30,54 @@ class Rank(Simulation):
     def __init__(self, trace: Trace, replica: Replica, seed: int, records: list[Record]) -> None:
         super().__init__(trace, replica, seed)
         self.records = records
-        self.queued: list[int] = []  # sent to the engine, which reads them between steps
-        self.work, self.drafts = Work(), 0
+        self.work = Work()  # of the step that it launched last
+        self._queued: list[int] = []  # sent to the engine, which reads them between steps
 
     @property
     def unfinished(self) -> int:
-        return len(self.requests) + len(self.queued)
+        return len(self.requests) + len(self._queued)
+
+    def send(self, index: int) -> None:
+        record = self.records[index]
+        length = record.prompt_tokens + self._outputs[index]
+        if length > self._replica.config.model_config.max_model_len:
+            record.outcome, record.error = Outcome.ERROR, "longer than --max-model-len"
+        else:
+            self._queued.append(index)
 
     def read_requests(self) -> None:
-        for index in self.queued:
+        for index in self._queued:
             self.scheduler.add_request(self._request(index, self.records[index]))
-        self.queued.clear()
+        self._queued.clear()
 
-    def launch(self, start: float, turn: int, all_stuck: bool) -> Step | None:
-        """The step has no length yet, since that depends on the other ranks."""
-        self.work, self.drafts = Work(), 0
+    def launch(self, start: float, turn: int, all_stuck: bool) -> bool:
+        """False for a dummy batch. A step has no length yet, since that depends on all ranks."""
+        self.work = Work()
         if all_stuck and self.requests:
             self._give_up()
         if not self.scheduler.has_requests():
-            return None
+            return False
         self.now = self._device_free = start
         self._executed_steps = turn  # ranks count dummy batches towards the prefill interval
-        return self._execute(self._schedule())
+        self._in_flight.append(self._execute(self._schedule()))
+        return True
 
-    def _step_seconds(self, work: Work, drafts: int = 0) -> float:
-        self.work, self.drafts = work, drafts
+    def _step_seconds(self, work: Work) -> float:
+        self.work = work
         return 0.0
 
-    def stretch(self, step: Step, end: float) -> Step:
+    def end_step_at(self, end: float) -> None:
+        step = self._in_flight.pop()
+        self._in_flight.append(replace(step, end=end))
         if self.work.prefill:
             for request_id in step.output.num_scheduled_tokens:
                 chunks = self.records[int(request_id)].chunks
                 if chunks and chunks[-1] == (step.end, step.end):
                     chunks[-1] = step.end, end
-        return replace(step, end=end)
 
-    def finish(self, step: Step) -> None:
-        self._finish(step)
+    def finish(self, now: float) -> None:
+        self.now = now
+        self._finish(self._in_flight.popleft())
 
     def result(self, now: float) -> Run:
         self.now, self._next_arrival = now, len(self.records)
@@ -120,10 +132,10 @@ class Lockstep:
         config.parallel_config.data_parallel_size = ranks
         replica = replace(replica, config=config)
         self.ranks = [Rank(trace, replica, seed, self.records) for _ in range(ranks)]
-        self._outputs = trace.outputs.tolist()
+        self.schedulers = [rank.scheduler for rank in self.ranks]
         self._balancer = Balancer(self.ranks)
         self._noise = random.Random(seed)
-        self._in_flight: deque[tuple[float, list[tuple[Rank, Step]]]] = deque()
+        self._in_flight: deque[tuple[float, list[Rank]]] = deque()
         self._device_free = 0.0
         self._next_arrival = self._idle_steps = 0
         self._turn = 0  # of this wave, which lasts until the ranks find that all are idle
@@ -158,12 +170,20 @@ class Lockstep:
         self._launch()
         if len(self._in_flight) > bool(self._config.scheduler_config.async_scheduling):
             self._finish()
+        self._exchange()
         self._turn += 1
         if self._turn % sync_interval(self._config) == 0 and not any(
             rank.requests for rank in self.ranks
         ):
             self._turn = 0
         return True
+
+    def _exchange(self) -> None:
+        planners = [getattr(scheduler, "planner", None) for scheduler in self.schedulers]
+        policies = [planner for planner in planners if isinstance(planner, RankPolicy)]
+        reports = [policy.report(self.now) for policy in policies]
+        for policy in policies:
+            policy.hear(reports)
 
     def _between_waves(self) -> bool:
         if self._in_flight:
@@ -176,33 +196,27 @@ class Lockstep:
 
     def _route_arrivals(self, until: float) -> None:
         while self._next_arrival < len(self.records):
-            index, record = self._next_arrival, self.records[self._next_arrival]
-            if record.arrival > until:
+            if (arrival := self.records[self._next_arrival].arrival) > until:
                 break
+            self._balancer.choose(arrival).send(self._next_arrival)
             self._next_arrival += 1
-            length = record.prompt_tokens + self._outputs[index]
-            if length > self._config.model_config.max_model_len:
-                record.outcome, record.error = Outcome.ERROR, "longer than --max-model-len"
-            else:
-                self._balancer.choose(record.arrival).queued.append(index)
 
     def _launch(self) -> None:
         start, stuck = max(self.now, self._device_free), self._idle_steps >= _STUCK_STEPS
-        steps = [(rank, rank.launch(start, self._turn, stuck)) for rank in self.ranks]
+        launched = [rank for rank in self.ranks if rank.launch(start, self._turn, stuck)]
         works = [rank.work for rank in self.ranks]
         self._idle_steps = 0 if stuck or any(w.tokens for w in works) else self._idle_steps + 1
-        end = start + self.profile.draw(works[0], self._noise, works[1:])
-        self._device_free = end
-        launched = [(rank, rank.stretch(step, end)) for rank, step in steps if step]
-        self._in_flight.append((end, launched))
+        self._device_free = start + self.profile.draw(works[0], self._noise, works[1:])
+        for rank in launched:
+            rank.end_step_at(self._device_free)
+        self._in_flight.append((self._device_free, launched))
 
     def _finish(self) -> None:
-        end, steps = self._in_flight.popleft()
+        end, launched = self._in_flight.popleft()
         self._route_arrivals(end)
         self.now = max(self.now, end)
-        for rank, step in steps:
-            rank.now = self.now
-            rank.finish(step)
+        for rank in launched:
+            rank.finish(self.now)
 
 
 def _mean_usage(runs: list[Run]) -> list[tuple[float, float]]:

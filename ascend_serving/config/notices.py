@@ -69,13 +69,6 @@ def notices(line: LaunchLine, config: OurKeys, choice: SchedulerChoice) -> Itera
 
 
 def _deployment(line: LaunchLine) -> Iterator[str]:
-    # vLLM steps the ranks together for any model with experts, with or without expert parallelism.
-    if line.data_parallel and line.model.mixture_of_experts:
-        yield (
-            "The data-parallel ranks of a model with experts step together, and our scheduler "
-            "plans each rank alone. One rank's prefill then delays the others' tokens, so expect "
-            "no more traffic within an slo than from vLLM's scheduler."
-        )
     if key := ascend_keys.selecting_key(line.additional_config, ascend_keys.RECOMPUTE):
         yield f"{key} has no effect on a prefill node: vllm-ascend ignores it there."
 

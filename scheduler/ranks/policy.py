@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..admission.engine import EngineView
-from ..admission.reason import Reason
 from ..order.lateness import Demand
 from ..policy import Policy
 from ..settings import Engine, Settings
@@ -37,10 +36,6 @@ class RankPolicy(Policy):
         need = (self._budget.need if demand.tokens else self._budget.limits)(step, situation)
         prompts = Prompts(demand.tokens, demand.prefill_time, demand.oldest_wait)
         return Report(timing, need, prompts, situation.has_targets)
-
-    def _has_prefill(self) -> bool:
-        blocked = self.limit in (Reason.SEATS, Reason.KV_NOW, Reason.KV_FUTURE)
-        return len(self.prefilling) > len(self._loading) or (bool(self.waiting) and not blocked)
 
     def hear(self, reports: Sequence[Report]) -> None:
         self.timeline.hear([report.timing for report in reports])

@@ -14,8 +14,7 @@ from .slack import TPOT_AIM, next_token_due
 
 # Waiting prompts earn this part of the prefill that an engine with no target would give them.
 PREFILL_FLOOR = 0.8
-# Prompts wait for the decodes' sake for at most this part of the TTFT at a stretch, and are owed
-# at most this part of a request's mean latency.
+# Prompts wait for the decodes' sake for at most this part of the TTFT at a stretch.
 _PATIENCE = 0.25
 
 
@@ -66,6 +65,8 @@ def _worthwhile(step: NextStep, demand: Demand) -> tuple[int, float]:
 
 
 class Budget:
+    credit = _PATIENCE  # prompts are owed at most this part of a request's mean latency
+
     def __init__(self, cost: CostModel) -> None:
         self.withheld = 0.0  # prefill time given up for the decodes' sake, and not yet made up
         self._cost = cost
@@ -92,7 +93,7 @@ class Budget:
         """The limits, and what the waiting prompts ask within them."""
         demand, hold = now.demand, _PATIENCE * now.ttft
         # Those who wait now will take half of the backlog, on average.
-        most_owed = min(now.ttft, _PATIENCE * max(self.latency, demand.prefill_time / 2))
+        most_owed = min(now.ttft, self.credit * max(self.latency, demand.prefill_time / 2))
         # Paying costs every decode its target, so the debt is paid seldom and in full.
         self._paying = self._debt > (0 if self._paying else most_owed)
         wanted, least = _worthwhile(step, demand)

@@ -40,7 +40,6 @@ class Deployment:
 _RANKS = "-tp 2 -dp 4 --enable-expert-parallel --max-num-seqs 20"
 _DRAFTS = flag("speculative-config", method="mtp", num_speculative_tokens=2)
 _DECODE_GRAPHS = flag("compilation-config", cudagraph_mode="FULL_DECODE_ONLY")
-_ALONE = "plans each rank alone"
 
 DEPLOYMENTS = {
     "tensor parallel": Deployment("-tp 4 --max-num-seqs 48" + _DECODE_GRAPHS, 49_152),
@@ -50,18 +49,15 @@ DEPLOYMENTS = {
         _RANKS + _DRAFTS + _DECODE_GRAPHS,
         16_384,
         {"multistream_overlap_shared_expert": True},
-        [_ALONE],
     ),
-    "balanced ranks": Deployment(_RANKS, 4096, {"enable_balance_scheduling": True}, [_ALONE]),
+    "balanced ranks": Deployment(_RANKS, 4096, {"enable_balance_scheduling": True}),
     "prefill node": Deployment(
         _RANKS + " --enforce-eager --no-enable-prefix-caching" + node("kv_producer"),
         24_576,
         {"recompute_scheduler_enable": True},
-        [_ALONE, "no effect on a prefill node"],
+        ["no effect on a prefill node"],
     ),
-    "decode node": Deployment(
-        _RANKS + _DRAFTS + _DECODE_GRAPHS + node("kv_consumer"), 96, warns=[_ALONE]
-    ),
+    "decode node": Deployment(_RANKS + _DRAFTS + _DECODE_GRAPHS + node("kv_consumer"), 96),
 }
 
 

@@ -22,8 +22,8 @@ SCHEDULERS = {
 }
 
 
-def launch(config, experts=False, **facts):
-    model = Model("model", "qwen3", 32_768, mixture_of_experts=experts)
+def launch(config, **facts):
+    model = Model("model", "qwen3", 32_768)
     return resolve(LaunchLine(model, Device.NPU, config, 2048, 256, **facts))
 
 
@@ -55,12 +55,6 @@ def test_these_select_no_other_scheduler(other):
 def test_the_recompute_schedulers_refusal_depends_on_the_node(role, advice):
     with pytest.raises(LaunchError, match=advice):
         launch(SLO | {RECOMPUTE: True}, kv_role=role)
-
-
-@pytest.mark.parametrize(("experts", "ranks"), [(True, True), (True, False), (False, True)])
-def test_only_ranks_that_step_together_are_warned_of(experts, ranks):
-    warnings = launch(SLO, experts, data_parallel=ranks).warnings
-    assert any("step together" in warning for warning in warnings) == (experts and ranks)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,107 @@
+"""The end of vLLM's own turn, on two threads that share a real process group."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from types import SimpleNamespace
+
+import pytest
+from torch.distributed import HashStore, PrefixStore
+from vllm.config import ParallelConfig
+from vllm.distributed.utils import init_gloo_process_group
+
+from ascend_serving.engine.compat.ranks import END_OF_TURN, sync_interval
+from ascend_serving.engine.ranks import exchange
+from ascend_serving.scheduler.cost.model import Work
+from ascend_serving.scheduler.ranks.policy import RankPolicy
+from ascend_serving.scheduler.ranks.report import Prompts, Report, Timing, agree
+from ascend_serving.scheduler.step.budget import Need
+
+pytestmark = pytest.mark.each_vllm
+TURNS = 70
+LARGEST = Report(
+    Timing(Work(*[1 << 40] * len(Work())), 0.1, 0.2, 1), Need(-0.3), Prompts(1e6, 0.4, 0.5), True
+)
+
+
+class Listener(RankPolicy):
+    def __init__(self, report):
+        self.own, self.heard = report, []
+
+    def report(self, now):
+        return self.own
+
+    def hear(self, reports):
+        self.heard.append(reports)
+
+
+@pytest.fixture
+def engines(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    exchange.install()
+    store = HashStore()
+
+    def engine(rank):
+        group = init_gloo_process_group(PrefixStore("dp", store), rank, 2, timedelta(seconds=60))
+        config = SimpleNamespace(parallel_config=ParallelConfig())
+        return SimpleNamespace(
+            scheduler=SimpleNamespace(planner=Listener([Report(), LARGEST][rank])),
+            vllm_config=config,
+            dp_group=group,
+            dp_store=store,
+            dp_sync_interval=sync_interval(config),
+            step_counter=0,
+            pending_pause=False,
+            enable_fault_tolerance=False,
+        )
+
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(engine, (0, 1)))
+
+
+def take_turns(engines):
+    def loop(engine):
+        return [END_OF_TURN.get()(engine, engine is engines[1]) for _ in range(TURNS)]
+
+    with ThreadPoolExecutor() as pool:
+        assert all(map(all, pool.map(loop, engines)))
+
+
+def test_each_rank_hears_every_report_from_the_same_turn_on(engines):
+    take_turns(engines)
+    turns = TURNS - sync_interval(engines[0].vllm_config) + 1
+    assert all(each.scheduler.planner.heard == [[Report(), LARGEST]] * turns for each in engines)
+
+
+def test_a_rank_with_another_scheduler_is_not_waited_for(engines):
+    del engines[1].scheduler.planner
+    take_turns(engines)
+    assert engines[0].scheduler.planner.heard == []
+
+
+def test_ranks_that_may_be_rescaled_exchange_nothing(engines):
+    for engine in engines:
+        engine.vllm_config.parallel_config.enable_elastic_ep = True
+    take_turns(engines)
+    assert all(engine.scheduler.planner.heard == [] for engine in engines)
+
+
+def test_a_rank_that_has_gone_is_an_error_in_the_next_turn(engines):
+    take_turns(engines)
+    del engines[1].dp_group
+    with pytest.raises(RuntimeError, match=r"closed|reset"):
+        END_OF_TURN.get()(engines[0], True)
+
+
+def test_the_bank_allows_for_the_slowest_ranks_step_in_flight():
+    decoding = Report(Timing(in_flight=0.04), Need(bank=0.3, decoding=True))
+    prefilling = Report(Timing(in_flight=0.2), Need(least=0.15), Prompts(900))
+    waiting_for_more = Report(need=Need(least=math.inf), prompts=Prompts(20))
+    need = agree([decoding, prefilling, waiting_for_more, Report()]).need
+    assert (need.bank, need.least, need.decoding) == (pytest.approx(0.14), 0.15, True)
+
+
+def test_a_debt_is_paid_when_most_busy_ranks_are_owed():
+    owed, decoding = Report(need=Need(paying=True), prompts=Prompts(1)), Need(decoding=True)
+    assert agree([owed, Report(), Report()]).need.paying
+    assert not agree([owed, Report(need=decoding), Report(need=decoding)]).need.paying
