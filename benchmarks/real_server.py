@@ -15,7 +15,9 @@ from typing import Any
 
 import psutil
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from tests.support.models import REAL_MODEL, real_model
+
+MODEL = REAL_MODEL
 COMMAND = [sys.executable, "-m", "ascend_serving"]
 START_LIMIT = 300
 os.environ.update(ASCEND_SERVING_DEVICE="cpu", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
@@ -70,7 +72,8 @@ def service(
 def server(
     flags: list[str], log: Path, **variables: str
 ) -> contextlib.AbstractContextManager[Service]:
-    line = [*COMMAND, "serve", MODEL, "--host", "127.0.0.1", *flags]
+    line = [*COMMAND, "serve", real_model(), "--served-model-name", MODEL]
+    line += ["--host", "127.0.0.1", *flags]
     return service(lambda port: [*line, "--port", port], log, **variables)
 
 

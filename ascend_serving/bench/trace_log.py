@@ -55,6 +55,11 @@ def _parse(lines: Iterable[str], warn: Callable[[str], None]) -> list[LogLine]:
         if line.log_version != VERSION:
             _require_known_version(text)
         parsed[line.timestamp, line.id or "", line.choice] = line
+    if not parsed:
+        raise BadTrace(
+            "no line of it is a whole line of the request log. Give the file as the server wrote "
+            "it, with one JSON object a line."
+        )
     if broken:
         warn(f"left out {_count(broken, 'line')}, cut off or not of the request log.")
     return [parsed[key] for key in sorted(parsed)]

@@ -33,7 +33,7 @@ from ascend_serving.server.token_buckets import TokenBuckets
 from ascend_serving.server.watcher import Watcher
 
 # The engine answers between steps. Past this, a scrape gets the figures from before.
-_SCRAPE_WAIT = 1.0
+_SCRAPE_WAIT = 3.0
 
 calls.install()
 responses.install()
@@ -75,7 +75,7 @@ class Middleware:
             caller.require_on(client.input_processor)
         if envs.VLLM_SERVER_DEV_MODE:  # /pause aborts the requests of every API process
             calls.aborts_are_asked_for.set()
-        api_processes = app.state.args.api_server_count or 1
+        api_processes = self._api_processes = app.state.args.api_server_count or 1
         self._drain = Drain(client, app.state.server, api_processes)
         self._buckets = TokenBuckets.of_this_server(api_processes)
         self._recorder = Recorder(client, app.state.args)
@@ -111,11 +111,16 @@ class Middleware:
             and routes.runs_our_scheduler(self._client)
             and not (self._client.errored or self._drain.has_begun)
         ):
-            with contextlib.suppress(asyncio.TimeoutError):
-                self._metrics.statuses = await routes.within(
-                    _SCRAPE_WAIT, read_status(self._client)
-                )
+            await self._refresh_metrics()
         return self._app
+
+    async def _refresh_metrics(self) -> None:
+        try:
+            self._metrics.statuses = await routes.within(_SCRAPE_WAIT, read_status(self._client))
+        except asyncio.TimeoutError:
+            # Another process may have given later figures, and a counter that falls reads as reset.
+            if self._api_processes > 1:
+                self._metrics.statuses = []
 
     async def _guarded(
         self, scope: Scope, receive: Receive, send: Send, audience: Audience

@@ -9,6 +9,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from vllm.logger import init_logger
+
+logger = init_logger("vllm.ascend_serving")
 MINUTE = 60.0
 _SCHEMA = """
 PRAGMA synchronous = OFF;
@@ -42,6 +45,13 @@ class TokenBuckets:
 
         If there is less room than `needs_room`, add nothing and return the seconds until there is.
         """
+        try:
+            return self._charge(tenant, limit, tokens, needs_room)
+        except sqlite3.OperationalError as error:  # a full disk must not fail requests
+            logger.warning_once("tokens_per_minute cannot be kept: %s.", str(error))
+            return 0.0
+
+    def _charge(self, tenant: str, limit: float, tokens: float, needs_room: float) -> float:
         with self._database:
             self._database.execute("BEGIN IMMEDIATE")
             used, now = self.used(tenant, limit), self._clock()

@@ -111,3 +111,14 @@ def test_api_processes_count_together(tmp_path):
     first, second = (Tenant(str(tmp_path / "buckets")) for _ in range(2))
     first.admit(300, 300)
     assert second.wait_for(5, 5)["Retry-After"] == "1"
+
+
+def test_a_full_disk_fails_no_request_and_keeps_the_limits_that_it_can(tmp_path):
+    tenant = Tenant(str(tmp_path / "buckets"))
+    tenant.admit(300, 300)
+    tenant.buckets._database.execute("PRAGMA max_page_count = 1")
+    names = [f"{number:0200}" for number in range(50)]
+    for name in names:
+        tenant.admit(300, 300, name)
+    assert tenant.buckets.used(names[-1], LIMIT) == 0
+    assert tenant.wait_for(5, 5)["Retry-After"] == "1"

@@ -90,6 +90,7 @@ def test_requests_that_found_no_room_are_still_demand(tmp_path):
         ([b""], "no requests"),
         ([b"TIMESTAMP,ContextTokens,GeneratedTokens\n0,1,1"] * 2, "Give one file"),
         ([gzip.compress(A * 1000)], "GiB"),
+        ([b"[" + A.strip() + b"]"], "one JSON object a line"),
     ],
 )
 def test_logs_that_cannot_be_a_trace(tmp_path, monkeypatch, files, cause):
