@@ -6,6 +6,7 @@ from collections.abc import Callable
 from ascend_serving.bench.run import Run
 
 RANGE = 100
+_ROUNDING = 1 + 1e-9
 
 
 def highest_rate(
@@ -14,7 +15,7 @@ def highest_rate(
     """Bracket from the guess, then bisect. 0 if nothing passes; at most 100 times the guess."""
     low, high = 0.0, math.inf
     rate, step = guess, stride
-    while high > low * precision and guess / RANGE < rate < guess * RANGE:
+    while high > low * precision * _ROUNDING and guess / RANGE < rate < guess * RANGE:
         if passes(rate):
             low = rate
         else:

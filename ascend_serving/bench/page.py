@@ -5,11 +5,11 @@ from html import escape
 
 from ascend_serving.bench import charts, tables
 from ascend_serving.bench.charts import capacity_figure
-from ascend_serving.bench.planning.result import Plan
+from ascend_serving.bench.planning.result import Plan, Splits
 from ascend_serving.bench.report import Report
 from ascend_serving.bench.verdict import Series, by_label, compared_runs, verdict
 
-__all__ = ["capacity_figure", "render_page", "render_plans"]
+__all__ = ["capacity_figure", "render_page", "render_plans", "render_splits"]
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 1200px;
@@ -56,6 +56,19 @@ def render_plans(plans: Sequence[Plan], told: Sequence[Plan], reports: Sequence[
             for first in told
         }
         body += "<h2>What each target costs</h2>" + _table("TTFT ms", groups)
+    return _page("plan", body + _details(told, reports))
+
+
+def render_splits(splits: Splits, reports: Sequence[Report]) -> str:
+    """`reports` are runs on the best split."""
+    best = splits.best
+    body = _verdict([splits.verdict, best.verdict, f"For {best.heading}."])
+    body += "<h2>What the cards hold in all, with each split</h2>"
+    return _page("plan", body + _table("split", {"": splits.rows()}) + _details([best], reports))
+
+
+def _details(told: Sequence[Plan], reports: Sequence[Report]) -> str:
+    body = ""
     for plan in (plan for plan in told if plan.ours or plan.vllm):
         notes = "".join(f"<li>{escape(note)}" for note in plan.notes())
         body += f"<h2>{escape(plan.heading)}</h2>"
@@ -67,7 +80,7 @@ def render_plans(plans: Sequence[Plan], told: Sequence[Plan], reports: Sequence[
             "empty queue, so they can do better than a rate that is held for ever."
         )
         body += _runs(by_label(reports), note)
-    return _page("plan", body)
+    return body
 
 
 def _page(kind: str, body: str) -> str:

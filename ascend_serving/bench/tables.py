@@ -6,9 +6,9 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ascend_serving.bench.planning.result import Plan
+from ascend_serving.bench.planning.result import Plan, Splits
 from ascend_serving.bench.report import ClassReport, Latency, Report
-from ascend_serving.bench.verdict import describe_target, seconds
+from ascend_serving.bench.verdict import counted, describe_target, seconds
 
 SENT = "requests/s sent"
 _PERCENTILES = ("p50", "p90", "p99")
@@ -127,3 +127,10 @@ def plans_as_text(plans: Sequence[Plan], told: Sequence[Plan]) -> Iterator[Rende
     for profile in (plan.profile for plan in told if len(plans) > len(told)):
         yield Text(f"What each target costs on {profile.name}:")
         yield _table("", [("", plan.row()) for plan in plans if plan.profile is profile])
+
+
+def splits_as_text(splits: Splits) -> Iterator[RenderableType]:
+    yield Text(splits.verdict, style="bold")
+    yield from plans_as_text([splits.best], [splits.best])
+    yield Text(f"What {counted(splits.cards, 'card')} hold in all, with each split:")
+    yield _table("split", splits.rows())

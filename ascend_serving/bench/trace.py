@@ -1,6 +1,6 @@
 """A workload: when each request arrives, and how long its prompt and answer are."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -45,6 +45,17 @@ class Trace:
             outputs=self.outputs[part],
             prefixes=self.prefixes and self.prefixes[part],
             labels={name: values[part] for name, values in self.labels.items()},
+        )
+
+    def picked(self, indices: Sequence[int]) -> "Trace":
+        """These requests, each at its own time."""
+        return replace(
+            self,
+            arrivals=self.arrivals[indices],
+            prompts=self.prompts[indices],
+            outputs=self.outputs[indices],
+            prefixes=self.prefixes and [self.prefixes[index] for index in indices],
+            labels={name: [values[i] for i in indices] for name, values in self.labels.items()},
         )
 
     def label(self, name: str, index: int) -> Any:

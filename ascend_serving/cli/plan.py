@@ -4,8 +4,8 @@ import argparse
 import copy
 import json
 import math
-import shlex
 import sys
+from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ from ascend_serving.cli import workload
 from ascend_serving.cli.flags import (
     command_parser,
     parse_simulated_line,
+    prepare_for_reading,
     prepare_for_simulating,
     split_options,
 )
@@ -21,6 +22,7 @@ from ascend_serving.cli.simulate import DEFAULT_PROFILE, split_traces
 from ascend_serving.errors import UserError
 
 if TYPE_CHECKING:
+    from ascend_serving.bench.planning.arithmetic import Costs
     from ascend_serving.bench.planning.result import Plan
     from ascend_serving.bench.planning.sizing import Sizing
     from ascend_serving.bench.profile import Profile
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
 
 _SYNTHETIC_REQUESTS = 1000
 _LEAST_REQUESTS = 20
-_NOT_GIVEN = 0
+_MOST_CARDS = 1024
 # A sweep's tight, middle and loose targets, as multiples of what an idle device does.
 _TTFT_FACTORS, _TPOT_FACTORS = (2, 5, 15), (1.5, 3, 6)
 _SWEEP_REQUESTS = 5000
@@ -38,7 +40,8 @@ _SWEEP_REQUESTS = 5000
 def _parser() -> argparse.ArgumentParser:
     parser = command_parser(
         "plan",
-        "[TRACE]... [--profile P]... [--ttft-ms MS] [--tpot-ms MS] [options] [launch flags]",
+        "[TRACE]... [--profile P]... [--ttft-ms MS] [--tpot-ms MS] [options] [launch flags]\n"
+        "       %(prog)s [TRACE]... --model MODEL --card CARD [--cards N] [options] [launch flags]",
         "Find, by simulation, the rate that one replica holds within a target, under our\n"
         "scheduler and under vLLM's at its best. With no target, it tries several.\n"
         "It simulates a sample of the trace's busiest hour, or with\n"
@@ -59,7 +62,9 @@ def _parser() -> argparse.ArgumentParser:
         metavar="MS",
         help="the longest wait, which must hold even in the worst burst",
     )
-    add("--model", default="MODEL", help="the model to name in the launch line")
+    add("--model", help="the model to name in the launch line, and to estimate with --card")
+    add("--card", help="estimate the profile: 910b, a100, h100, h200, rtx-pro-6000, or a file")
+    add("--cards", type=workload.count, metavar="N", help="compare the ways to split N cards")
     add("--json", action="store_true", help="print the result as JSON")
     add("--html", type=workload.writable, metavar="FILE", help="write one self-contained page")
     workload.add_trace_options(parser)
@@ -71,25 +76,65 @@ def run(argv: list[str]) -> int:
     names, argv = split_traces(argv)
     options, flags = split_options(parser, argv)
     refuse_flags_quickly(flags, parser)
-    if options.attainment > 1:
-        parser.error("--attainment is a share: give 0.9 for 90%")
+    _check_options(options, parser)
 
+    from ascend_serving.bench.estimate.card import read_card
     from ascend_serving.bench.profile import read_profile
 
+    card = options.card and read_card(options.card)
     profiles = [read_profile(name) for name in options.profile or [DEFAULT_PROFILE]]
     trace = workload.load_trace(names, options, _SYNTHETIC_REQUESTS)
     _require_enough(trace, options)
     _progress("Loading vLLM")
-    prepare_for_simulating()
-    line = parse_simulated_line(
-        flags, tensor_parallel_size=_NOT_GIVEN, data_parallel_size=_NOT_GIVEN
-    )
+    prepare_for_reading() if card else prepare_for_simulating()
+
+    from ascend_serving.bench.parallelism import NOT_GIVEN, with_ranks_of
+    from ascend_serving.bench.planning.splits import estimated_profiles
+
+    line = parse_simulated_line(flags, **NOT_GIVEN)
     _progress(None)
+    if card:
+        profiles = estimated_profiles(
+            options.model, card, options.cards, line, trace, workload.warn
+        )
+    else:
+        profiles = [with_ranks_of(line, profile, workload.warn) for profile in profiles]
+    if options.cards:
+        _require_cards(profiles, options.cards)
     sizings = _sizings(trace, profiles, line, options)
     plans = _plans(sizings, flags, options)
+    if options.cards:
+        _show_splits(plans, sizings, options)
+        return 0 if any(plan.ours for plan in plans) else 1
     _show(plans, sizings, len(plans) // len(profiles), options)
     served = {plan.profile.name for plan in plans if plan.ours}
     return 0 if served == {profile.name for profile in profiles} else 1
+
+
+def _check_options(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    if options.attainment > 1:
+        parser.error("--attainment is a share: give 0.9 for 90%")
+    if options.card and not options.model:
+        parser.error("--card estimates a profile for a model. Give --model too")
+    if options.card and options.profile:
+        parser.error("--card estimates the profile, so it takes no --profile")
+    if options.cards and not (options.card or options.profile):
+        parser.error("--cards needs --model and --card, or one --profile for each split")
+    if (options.cards or 0) > _MOST_CARDS:
+        parser.error(f"--cards should be at most {_MOST_CARDS}")
+    if math.inf in (options.ttft_ms, options.tpot_ms, options.max_ttft_ms):
+        parser.error("a plan needs a finite target. Leave the flag out to try several")
+
+
+def _require_cards(profiles: list["Profile"], cards: int) -> None:
+    from ascend_serving.bench.planning.result import cards_of
+
+    for profile in profiles:
+        if cards_of(profile) > cards:
+            raise UserError(
+                f"One replica of {profile.name} takes {cards_of(profile)} cards. Raise --cards, "
+                "or leave that profile out."
+            )
 
 
 def _require_enough(trace: "Trace", options: argparse.Namespace) -> None:
@@ -111,6 +156,8 @@ def _sizings(
     trace: "Trace", profiles: list["Profile"], line: argparse.Namespace, options: argparse.Namespace
 ) -> list["Sizing"]:
     """One for each profile and target."""
+    from ascend_serving.bench.parallelism import one_rank
+    from ascend_serving.bench.planning.launch_line import with_target
     from ascend_serving.bench.planning.sample import (
         Part,
         busiest_hour,
@@ -118,26 +165,29 @@ def _sizings(
         take_sample,
         with_large_blocks,
     )
-    from ascend_serving.bench.planning.sizing import Sizing, settings_of
-    from ascend_serving.bench.replica import make_replica
+    from ascend_serving.bench.planning.sizing import Sizing, costs_of, settings_of
 
     keys = _scheduler_keys(line)
     trace = _foreground(trace, keys, options)
     options.rate = options.rate or trace.rate
     trace = _timed(trace, options)
-    size = options.requests or sample_size(trace)
-    whole = Part(trace, 0, 1) if options.requests else busiest_hour(trace, profiles[0])
-    targets = _targets(whole.trace, profiles, keys, options)
-    longest = options.max_ttft_ms or (keys.slo and keys.slo.max_ttft_ms)
+    costs = [costs_of(line, with_large_blocks(profile, trace)) for profile in profiles]
+    if costs[0].remote_answers:  # a prefill node writes one token of each answer
+        trace = trace.scaled(1, 0)
+    whole = Part(trace, 0, 1) if options.requests else busiest_hour(trace, costs[0])
+    targets = _targets(whole.trace, costs, keys, options)
+    longest = options.max_ttft_ms or (keys.slo.max_ttft_ms if keys.slo else None)
     share, strict = options.attainment, bool(longest)
-    count, sizings = len(profiles) * len(targets), []
-    for profile in profiles:
+    count = len(profiles) * len(targets)
+    sizings: list[Sizing] = []
+    for each in costs:
+        size = options.requests or sample_size(trace, each.ranks)
         for target in targets:
             own = copy.copy(line)
-            own.additional_config = _with_target(line, *target, longest)
-            replica = make_replica(own, with_large_blocks(profile, trace))
+            own.additional_config = with_target(line, *target, longest)
+            replica = one_rank(own, each.profile)
             slo = settings_of(replica).target
-            sample = take_sample(whole, profile, slo, share, size)
+            sample = take_sample(whole, each, slo, share, size)
             place = f"Plan {len(sizings) + 1} of {count}: " if count > 1 else ""
             say = partial(lambda place, text: _progress(place + text), place)
             sizings.append(Sizing(sample, own, replica, share, strict, options.seed, say))
@@ -189,15 +239,18 @@ def _timed(trace: "Trace", options: argparse.Namespace) -> "Trace":
 
 def _targets(
     trace: "Trace",
-    profiles: list["Profile"],
+    costs: list["Costs"],
     keys: "SchedulerKeys",
     options: argparse.Namespace,
 ) -> list[tuple[float, float]]:
-    """A TTFT or TPOT that is not given is swept, with the other at its middle value."""
+    """A TTFT or TPOT that is not given is swept, with the other at its middle value.
+
+    Splits are compared at the middle values alone.
+    """
     from ascend_serving.bench.planning.arithmetic import alone, round_up_ms
 
     first = trace.window(0, _SWEEP_REQUESTS)
-    best = [alone(first, profile).best_target(options.attainment) for profile in profiles]
+    best = [alone(first, each).best_target(options.attainment) for each in costs]
 
     def values(name: str, factors: tuple[float, ...]) -> list[float]:
         given = getattr(options, f"{name}_ms") or getattr(keys.slo, f"{name}_ms", None)
@@ -206,59 +259,49 @@ def _targets(
         return [given or min(most, round_up_ms(least * factor)) for factor in factors]
 
     ttfts, tpots = values("ttft", _TTFT_FACTORS), values("tpot", _TPOT_FACTORS)
+    if costs[0].remote_answers and not (options.tpot_ms or keys.slo):
+        tpots = [ttfts[1]] * len(tpots)  # an slo needs a TPOT, though a prefill node has none
+    if options.cards:
+        return [(ttfts[1], tpots[1])]
     return sorted({(ttft, tpots[1]) for ttft in ttfts} | {(ttfts[1], tpot) for tpot in tpots})
 
 
-def _with_target(
-    line: argparse.Namespace, ttft_ms: float, tpot_ms: float, max_ttft_ms: float | None
-) -> dict[str, Any]:
-    from ascend_serving.config.schema import SCHEDULER
-
-    keys = dict(line.additional_config.get(SCHEDULER) or {})
-    target = {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms, "max_ttft_ms": max_ttft_ms}
-    whole = {name: int(ms) if ms % 1 == 0 else ms for name, ms in target.items() if ms}
-    keys["slo"] = (keys.get("slo") or {}) | whole
-    defaults: dict[str, Any] = {"enabled": True}
-    if "enable_chunked_prefill" not in keys:
-        defaults["chunked_prefill_enabled"] = True
-    if line.enable_prefix_caching is not False:  # the documented rules would turn it off
-        defaults["constraints"] = "engine"
-    return {**line.additional_config, SCHEDULER: defaults | keys}
-
-
 def _plans(sizings: list["Sizing"], flags: list[str], options: argparse.Namespace) -> list["Plan"]:
+    from ascend_serving.bench.planning.launch_line import launch_line
     from ascend_serving.bench.planning.result import Plan
     from ascend_serving.bench.planning.workers import run_all
 
     reasons = [_out_of_reach(sizing) for sizing in sizings]
     for reason in dict.fromkeys(filter(None, reasons)):
         workload.warn(f"the device cannot meet the target. {reason}")
-    lines = [_launch_flags(sizing.line, sizing.replica.profile, flags) for sizing in sizings]
     tasks = {
         (index, job): task
         for index, sizing in enumerate(sizings)
         if not reasons[index]
         for job, task in (
-            ("ours", sizing.ours),
             ("vllm", sizing.vllm),
+            ("ours", sizing.ours),
             ("one replica", partial(sizing.one_replica, options.rate)),
         )
+        if not (options.cards and job == "one replica")
     }
     found = dict(zip(tasks, run_all(list(tasks.values())), strict=True))
     _progress(None)
     plans = []
     for index, sizing in enumerate(sizings):
-        ours, details = found.get((index, "ours")), {}
+        ours = found.get((index, "ours"))
+        details: dict[str, Any] = {}
         if ours:
-            serve = ["ascend-serving", "serve", options.model, "--max-num-seqs", str(ours.seats)]
+            model, profile = options.model or "MODEL", sizing.replica.profile
+            is_overloaded = options.rate > ours.rate
             details = {
-                "one_replica": found[index, "one replica"] if options.rate > ours.rate else None,
+                "one_replica": found.get((index, "one replica")) if is_overloaded else None,
                 "rule_of_thumb_seats": sizing.rule_of_thumb_seats(ours.rate),
-                "launch_line": shlex.join([*serve, *lines[index]]),
+                "launch_line": launch_line(model, sizing.line, flags, profile, ours.seats),
             }
         plans.append(
             Plan(
-                sizing.replica.profile,
+                sizing.costs,
                 sizing.sample,
                 sizing.target.ttft * 1e3,
                 sizing.target.tpot * 1e3,
@@ -296,53 +339,50 @@ def _out_of_reach(sizing: "Sizing") -> str | None:
     )
 
 
-def _launch_flags(line: argparse.Namespace, profile: "Profile", flags: list[str]) -> list[str]:
-    """The user's flags, with the target and with the cards that the profile stands for."""
-    parallelism = []
-    for name in ("tensor_parallel_size", "data_parallel_size"):
-        flag, size, given = "--" + name.replace("_", "-"), getattr(profile, name), vars(line)[name]
-        if given == _NOT_GIVEN and size > 1:
-            parallelism += [flag, str(size)]
-        elif given not in (_NOT_GIVEN, size):
-            workload.warn(
-                f"the launch line keeps {flag} {given}, but the plan is for {profile.name}, whose "
-                f"{name} is {size}."
-            )
-    if profile.enable_expert_parallel and not line.enable_expert_parallel:
-        parallelism.append("--enable-expert-parallel")
-    kept = _without(flags, "--additional-config", "--max-num-seqs")
-    return [*parallelism, *kept, "--additional-config", json.dumps(line.additional_config)]
-
-
-def _without(flags: list[str], *names: str) -> list[str]:
-    kept, dropping = [], False
-    for word in flags:
-        if word.startswith("-"):
-            dropping = word.replace("_", "-").split("=")[0].split(".")[0] in names
-        if not dropping:
-            kept.append(word)
-    return kept
-
-
 def _show(
     plans: list["Plan"], sizings: list["Sizing"], targets: int, options: argparse.Namespace
 ) -> None:
-    from rich.console import Console
-
     from ascend_serving.bench.tables import plans_as_text
 
     # Of a sweep, only each profile's middle target is told in full.
     told = plans[targets // 2 :: targets]
     if options.json:
-        result = {"version": 1, "rate": options.rate, "plans": [plan.as_json() for plan in plans]}
-        print(json.dumps(result, indent=2))
+        _print_json(plans, options)
     else:
-        console = Console()
-        for part in plans_as_text(plans, told):
-            # A wrapped launch line could not be pasted.
-            console.print(part, soft_wrap=getattr(part, "no_wrap", None) is True)
+        _print(plans_as_text(plans, told))
     if options.html:
         from ascend_serving.bench.page import render_plans
 
         reports = sizings[targets // 2].reports(told[0].ours, told[0].vllm)
         options.html.write_text(render_plans(plans, told, reports), encoding="utf-8")
+
+
+def _show_splits(plans: list["Plan"], sizings: list["Sizing"], options: argparse.Namespace) -> None:
+    from ascend_serving.bench.planning.result import Splits
+    from ascend_serving.bench.tables import splits_as_text
+
+    splits = Splits(options.cards, plans)
+    if options.json:
+        _print_json(plans, options, splits=splits.as_json())
+    else:
+        _print(splits_as_text(splits))
+    if options.html:
+        from ascend_serving.bench.page import render_splits
+
+        index = [plan.profile for plan in plans].index(splits.best.profile)
+        reports = sizings[index].reports(plans[index].ours, plans[index].vllm)
+        options.html.write_text(render_splits(splits, reports), encoding="utf-8")
+
+
+def _print_json(plans: list["Plan"], options: argparse.Namespace, **more: object) -> None:
+    result = {"version": 1, "rate": options.rate, "plans": [plan.as_json() for plan in plans]}
+    print(json.dumps(result | more, indent=2))
+
+
+def _print(parts: Iterable[object]) -> None:
+    from rich.console import Console
+
+    console = Console()
+    for part in parts:
+        # A wrapped launch line could not be pasted.
+        console.print(part, soft_wrap=getattr(part, "no_wrap", None) is True)

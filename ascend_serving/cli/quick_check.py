@@ -4,6 +4,7 @@ This never accepts a line. Whatever it cannot be sure of is left to the full che
 """
 
 import argparse
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -15,8 +16,14 @@ from ascend_serving.config.errors import LaunchError, nearest
 
 _CONFIG = "--additional-config"
 _LENGTH, _BUDGET, _SEATS = "--max-model-len", "--max-num-batched-tokens", "--max-num-seqs"
-_NUMBERS = (_BUDGET, _SEATS, "--tensor-parallel-size", "--data-parallel-size", "--port")
-_CACHING = {"--enable-prefix-caching": True, "--no-enable-prefix-caching": False}
+# Beside those that vLLM's source shows to be numbers.
+_NUMBERS = (_BUDGET, _SEATS, "--gpu-memory-utilization", "--port")
+_NUMBER_WORDS = ("None", "auto", "inf", "nan")
+_CACHING = {
+    "--enable-prefix-caching": True,
+    "--no-enable-prefix-caching": False,
+    "--disable-prefix-caching": False,
+}
 _WORDS = {"--kv-cache-dtype": "auto", "--scheduling-policy": "fcfs"}  # with their defaults
 _POLICIES = ("fcfs", "priority", "wfq")
 # With these, the rules depend on more than we read here.
@@ -33,7 +40,7 @@ def refuse_flags_quickly(line: list[str], parser: argparse.ArgumentParser) -> di
     from ascend_serving.config.source import read_additional_config
 
     flags = _read_flags(line)
-    if problems := [*_unknown_flags(flags, parser), *_not_numbers(flags)]:
+    if problems := [*_unknown_flags(flags, parser), *_bad_values(flags)]:
         raise LaunchError(*problems)
     if any(flag.startswith(f"{_CONFIG}.") for flag in flags):
         return None
@@ -89,11 +96,27 @@ def _unknown_flags(flags: Flags, parser: argparse.ArgumentParser) -> Iterator[st
             yield f"unrecognized arguments: {flag}. {fix}"
 
 
-def _not_numbers(flags: Flags) -> Iterator[str]:
-    for flag in _NUMBERS:
-        value = flags.get(flag)
-        if value and value != "None" and not re.search(r"\d", value):
+def _bad_values(flags: Flags) -> Iterator[str]:
+    from ascend_serving.engine.compat.commands import values_in_source
+
+    given = {flag: value for flag, value in flags.items() if value}
+    kinds = (values_in_source() if given else {}) | dict.fromkeys(_NUMBERS, float)
+    kinds["--scheduling-policy"] = _POLICIES
+    for flag, value in given.items():
+        kind = kinds.get(flag)
+        if kind is float and not re.search(r"\d", value) and value not in _NUMBER_WORDS:
             yield f"{flag} is {value!r}. Give a number."
+        elif isinstance(kind, tuple) and value.lower() not in map(str.lower, (*kind, "None")):
+            yield f"{flag} is {value!r}. Give one of {', '.join(kind)}."
+        elif flag.endswith("-config") and flag != _CONFIG and value.startswith("{"):
+            yield from _not_json(flag, value)
+
+
+def _not_json(flag: str, text: str) -> Iterator[str]:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError) as error:
+        yield f"{flag} is not valid JSON: {error}. Use double quotes inside, and single outside."
 
 
 def _is_plain(flags: Flags) -> bool:

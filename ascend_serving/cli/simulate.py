@@ -93,9 +93,10 @@ def run(argv: list[str]) -> int:
     trace = workload.load_trace(names, options)
     prepare_for_simulating()
 
-    from ascend_serving.bench.simulate import Simulation
+    from ascend_serving.bench.parallelism import NOT_GIVEN, run_replica, with_ranks_of
 
-    variants = list(_variants(parse_simulated_line(flags), profile, options))
+    line = parse_simulated_line(flags, **NOT_GIVEN)
+    variants = list(_variants(line, with_ranks_of(line, profile, workload.warn), options))
     workload.show_warnings(variants[0][1])
     target = workload.target_of(options, variants[0][1].switches)
     cases = [(*variant, rate) for variant in variants for rate in options.rate]
@@ -104,9 +105,7 @@ def run(argv: list[str]) -> int:
     for label, replica, static, rate in track(
         cases, "Simulating", console=console, transient=True, auto_refresh=False
     ):
-        result = Simulation(
-            trace.at_rate(rate) if rate else trace, replica, options.seed, static
-        ).run()
+        result = run_replica(trace.at_rate(rate) if rate else trace, replica, options.seed, static)
         result.label = label
         reports.append(make_report(result, target))
     workload.show_reports(reports, saved, options)
@@ -117,16 +116,17 @@ def _variants(
     line: argparse.Namespace, profile: "Profile", options: argparse.Namespace
 ) -> Iterator[tuple[str, "Replica", bool]]:
     """The line and each baseline, at each batch limit: a label, a replica, and if it is static."""
-    from ascend_serving.bench.replica import make_replica, stock_line
+    from ascend_serving.bench.parallelism import one_rank
+    from ascend_serving.bench.replica import stock_line
 
     for seats in options.batch_limits:
         suffix = f", {seats} seats" if seats else ""
         own = copy.copy(line)
         own.max_num_seqs = seats or line.max_num_seqs
-        replica = make_replica(own, profile)
+        replica = one_rank(own, profile)
         yield (options.label or replica.switches["scheduler"]) + suffix, replica, False
         for name, budget in options.against:
             stock = stock_line(own, budget)
             stock.enable_prefix_caching = replica.switches["prefix_caching"]
             label = f"{name}:{budget}" if budget else name
-            yield label + suffix, make_replica(stock, profile), name == "static"
+            yield label + suffix, one_rank(stock, profile), name == "static"

@@ -38,6 +38,14 @@ def require_folder(model: str) -> None:
         )
 
 
+def not_cached(model: str) -> LaunchError:
+    hub = "ModelScope" if wants_modelscope() else "Hugging Face"
+    return LaunchError(
+        f"{model} is no folder, and {hub}'s cache has no copy of it. HF_HUB_OFFLINE forbids a "
+        "download: unset it, or give the model's folder."
+    )
+
+
 def json_files_from(model: str, revision: str | None) -> str:
     """For a name on ModelScope, a folder with its JSON files. Any other model stays as it is.
 
@@ -53,10 +61,10 @@ def json_files_from(model: str, revision: str | None) -> str:
             model, revision=revision, allow_file_pattern=["*.json"], local_files_only=HF_HUB_OFFLINE
         )
     except Exception as error:  # its errors differ from release to release
-        cause = str(error).partition("\n")[0].rstrip(".")
-        fix = "Check the name. With no network, set HF_HUB_OFFLINE=1 to use the cached copy"
         if HF_HUB_OFFLINE:
-            fix = "HF_HUB_OFFLINE allows only a cached copy. Unset it"
+            raise not_cached(model) from None
+        cause = str(error).partition("\n")[0].rstrip(".")
         raise LaunchError(
-            f"ModelScope cannot supply {model}: {cause}. {fix}, or give the model's folder."
+            f"ModelScope cannot supply {model}: {cause}. Check the name. With no network, set "
+            "HF_HUB_OFFLINE=1 to use the cached copy, or give the model's folder."
         ) from None

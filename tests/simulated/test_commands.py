@@ -12,6 +12,7 @@ from ascend_serving.cli.main import COMMANDS, main
 from ascend_serving.cli.status import MEANINGS
 from ascend_serving.scheduler.admission.reason import Reason
 from ascend_serving.scheduler.cost.model import Work
+from tests.support.deployments import flag, node
 from tests.unit.test_policy_parts import steps
 
 
@@ -56,9 +57,39 @@ def test_simulate_compares_runs_by_class_and_users_text_stays_text(tmp_path, cap
     )
 
 
+def simulated(capsys, flags=""):
+    words = "simulate --requests 24 --output-scale 0.15 --rate 8 --json " + flags
+    assert main(words.split()) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["completed"], report["rate"]) == (24, pytest.approx(8))
+    return report
+
+
+def test_simulate_times_the_deployment_that_the_flags_of_serve_describe(capsys):
+    plain = simulated(capsys)
+    dense = simulated(capsys, "--data-parallel-size 4")
+    experts = simulated(capsys, "-dp 4 --data-parallel-size-local 2 --enable-expert-parallel")
+    assert dense["switches"]["data_parallel_size"] == experts["switches"]["data_parallel_size"] == 4
+    # Only in lock-step does one rank's prefill hold up the others' decodes.
+    assert dense["tpot_ms"]["mean"] < 0.8 * min(r["tpot_ms"]["mean"] for r in (plain, experts))
+
+    drafts = flag("speculative-config", method="mtp", num_speculative_tokens=3)
+    assert simulated(capsys, drafts)["tpot_ms"]["p50"] < 0.7 * plain["tpot_ms"]["p50"]
+    assert simulated(capsys, node("kv_producer"))["tpot_ms"] is None
+    assert simulated(capsys, node("kv_consumer"))["ttft_ms"]["p90"] < plain["ttft_ms"]["p90"] / 3
+
+
 def test_a_simulation_looks_up_no_model(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert main(["simulate", "--requests", "2", "--tokenizer", "nobody/nothing"]) == 0
+
+
+def test_offline_a_folder_is_read_and_an_uncached_name_is_refused(qwen, monkeypatch, capsys):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert main(["check", qwen, "--device", "npu"]) == 0
+    assert main(["profile", "--model", qwen, "--card", "910b"]) == 0
+    assert main(["check", "nobody/nothing", "--device", "npu"]) == 2
+    assert "HF_HUB_OFFLINE forbids a download" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -66,6 +97,9 @@ def test_a_simulation_looks_up_no_model(monkeypatch):
     [
         ("simulate missing.csv", "Cannot read missing.csv"),
         ("simulate --profile nothing", "8b-910b"),
+        ("simulate --requests 2 -dp 2 -ep --against static", "Take static out"),
+        ("simulate --max-num-seqs=-1", "max_num_seqs"),
+        ("plan --profile 32b-4x910b --cards 2", "takes 4 cards"),
         ("plan --requests 3", "at least 20 requests"),
         ("plan --ttft-mss 3", "Did you mean --ttft-ms?"),
     ],

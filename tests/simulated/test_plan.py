@@ -8,8 +8,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ascend_serving.bench.planning.coasting import CoastingSimulation
-from ascend_serving.bench.planning.result import Capacity, Plan
+from ascend_serving.bench.lockstep import simulation_of
+from ascend_serving.bench.planning.arithmetic import Costs
+from ascend_serving.bench.planning.baseline import BUDGETS, Tuning, climb
+from ascend_serving.bench.planning.coasting import CoastingSimulation, quick_simulation
+from ascend_serving.bench.planning.result import Capacity, Plan, Splits
 from ascend_serving.bench.planning.sample import (
     Part,
     Sample,
@@ -17,7 +20,7 @@ from ascend_serving.bench.planning.sample import (
     take_sample,
     worst_burst,
 )
-from ascend_serving.bench.planning.sizing import BUDGETS, Sizing
+from ascend_serving.bench.planning.sizing import Sizing
 from ascend_serving.bench.planning.trial import Goal, Laps, holds
 from ascend_serving.bench.profile import read_profile
 from ascend_serving.bench.replica import make_replica
@@ -28,8 +31,10 @@ from ascend_serving.cli.flags import parse_simulated_line
 from ascend_serving.cli.main import main
 from ascend_serving.ops.device import Device
 from ascend_serving.scheduler.job import Target
+from tests.support.deployments import EXPERTS, flag, node
 
 PROFILE = read_profile("8b-910b")
+COSTS = Costs(PROFILE)
 TARGET = Target(2, 0.05)
 OURS = ["--additional-config", "@chat"]
 SHORT = "plan --requests 30 --output-scale 0.05 --no-enable-prefix-caching"
@@ -80,6 +85,38 @@ def test_coasting_leaves_a_full_cache_to_the_scheduler():
     assert coasted.duration == pytest.approx(full.duration, rel=0.01)
 
 
+@pytest.mark.each_vllm
+@pytest.mark.parametrize(
+    ("flags", "ranks"),
+    [(OURS, 2), (flag("speculative-config", method="mtp", num_speculative_tokens=3).split(), 1)],
+    ids=["ranks", "drafts"],
+)
+def test_skipping_idle_kv_accounting_changes_no_time(flags, ranks):
+    trace = synthetic(12, 0).scaled(0.2, 0.5).at_rate(30)
+    small = {"kv_tokens": 1536, "block_size": 32, "enable_expert_parallel": True}
+    engine = replica(*flags, data_parallel_size=ranks, **small)
+    full, quick = (
+        simulation_of(trace, engine, ranks).run(),
+        quick_simulation(trace, engine, 0)[0].run(),
+    )
+    assert (quick.records, quick.kv_usage) == (full.records, full.kv_usage)
+    assert max(used for _, used in full.kv_usage) > 0.5
+
+
+def test_the_tuning_climbs_to_a_peak_in_several_options_without_trying_every_line():
+    choices = {"budget": BUDGETS, "interval": (1, 2, 4, 8, 16, 32), "drafts": range(4)}
+    scores = []
+
+    def wins(tuning):  # the best budget grows with the interval
+        far = np.log2([tuning.budget / 256 / tuning.interval, tuning.interval / 8])
+        scores.append((-(far[0] ** 2) / 4 - far[1] ** 2 - abs(tuning.drafts - 1), tuning))
+        return scores[-1][0] > max((score for score, _ in scores[:-1]), default=-np.inf)
+
+    climb(choices, [Tuning(256, drafts=3)], wins)
+    assert max(scores)[1] == Tuning(2048, interval=8, drafts=1)
+    assert len({tuning for _, tuning in scores}) == len(scores) < 60
+
+
 def steady_with_a_burst(count, first, length, speed):
     means = np.repeat([0.5, 0.5 / speed, 0.5], [first, length, count - first - length])
     gaps = np.random.default_rng(0).exponential(means)
@@ -88,8 +125,8 @@ def steady_with_a_burst(count, first, length, speed):
 
 def test_a_rare_burst_gives_the_worst_wait_and_is_not_taken_for_typical():
     trace = steady_with_a_burst(5000, 3000, 100, speed=50)
-    sample = take_sample(Part(trace, 0, 1), PROFILE, TARGET, 0.9, 400)
-    burst = worst_burst(sample, PROFILE, TARGET.tpot, rate=2)
+    sample = take_sample(Part(trace, 0, 1), COSTS, TARGET, 0.9, 400)
+    burst = worst_burst(sample, COSTS, TARGET.tpot, rate=2)
     typical, worst = np.searchsorted(trace.arrivals, [sample.typical.start, burst.start])
     assert not 2600 < typical < 3100 and 2700 <= worst <= 3000
     assert np.diff(burst.trace.arrivals) == pytest.approx(np.diff(trace.arrivals[worst:][:400]))
@@ -97,7 +134,7 @@ def test_a_rare_burst_gives_the_worst_wait_and_is_not_taken_for_typical():
 
 def test_a_long_trace_is_planned_for_its_busiest_hour():
     trace = steady_with_a_burst(200_000, 90_000, 30_000, speed=3)
-    hour = busiest_hour(trace, PROFILE)
+    hour = busiest_hour(trace, COSTS)
     assert trace.arrivals[90_000] - 60 < hour.start < trace.arrivals[120_000] - 3540
     assert hour.factor == pytest.approx(6 / trace.rate, rel=0.03)
 
@@ -106,7 +143,7 @@ def test_a_long_trace_is_planned_for_its_busiest_hour():
 def test_a_rate_is_not_held_if_the_queue_grows_however_loose_the_target():
     trace, engine = synthetic(100, 0).scaled(1, 0.1), replica()
     run = Simulation(trace.repeated(5).at_rate(np.inf), engine).run()
-    most, laps = len(run.records) / run.duration, Laps.of(trace, PROFILE)
+    most, laps = len(run.records) / run.duration, Laps.of(trace, COSTS)
     anything = Goal(lambda tenant: Target(1e6, 1e6), 0.9)
     assert holds(laps, most * 0.9, engine, anything, 0)
     assert not holds(laps, most * 1.06, engine, anything, 0)
@@ -128,8 +165,8 @@ def test_vllm_gets_its_best_budget_and_both_rates_hold_in_a_full_simulation():
         return np.mean([record.meets(TARGET) for record in records[-len(trace) :]])
 
     assert last_lap(sizing.replica, ours.rate) >= 0.87
-    assert last_lap(sizing.stock(vllm.budget), vllm.rate) >= 0.87
-    assert all(last_lap(sizing.stock(budget), vllm.rate * 1.1) < 0.9 for budget in BUDGETS)
+    assert last_lap(sizing.stock(Tuning.of(vllm.options)), vllm.rate) >= 0.87
+    assert all(last_lap(sizing.stock(Tuning(n)), vllm.rate * 1.1) < 0.9 for n in BUDGETS)
 
 
 @pytest.mark.slow
@@ -153,6 +190,42 @@ def test_a_target_that_is_not_given_is_swept(capsys):
     ttfts, rates = ([plan[key] for plan in plans] for key in ("ttft_ms", "rate_per_replica"))
     assert code == 0 and ttfts[0] < ttfts[1] < ttfts[2] and 0 < rates[0] < rates[2]
     assert {plan["tpot_ms"] for plan in plans} == {200}
+
+
+@pytest.mark.slow
+def test_a_decode_node_that_speculates_is_planned_and_its_line_states_no_acceptance(capsys):
+    drafts = {"method": "mtp", "num_speculative_tokens": 2}
+    stated = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [0.9, 0.8]}
+    # A plain decode takes 15 ms, and a long prompt 400.
+    words = f"{SHORT} --output-scale 0.1 --max-num-seqs 8 --ttft-ms 200 --tpot-ms 14"
+    words += node("kv_consumer") + flag("speculative-config", **drafts, **stated)
+    code, (plan,), _ = planned(capsys, words)
+    assert code == 0 and plan["vllm"]["num_speculative_tokens"] > 0
+    line = shlex.split(plan["launch_line"])
+    assert json.loads(line[line.index("--speculative-config") + 1]) == drafts
+    assert "kv_consumer" in plan["launch_line"]
+
+
+@pytest.mark.slow
+def test_cards_are_split_in_every_way_that_fits(capsys, tmp_path):
+    # 90 GB of experts, which no single card holds.
+    (tmp_path / "config.json").write_text(json.dumps(EXPERTS | {"n_routed_experts": 1024}))
+    model = tmp_path
+    words = f"{SHORT} --output-scale 0.02 --ttft-ms 300 --tpot-ms 200 --max-model-len 20000"
+    page = tmp_path / "page.html"
+    assert main(f"{words} --model {model} --card 910b --cards 2 --html {page} --json".split()) == 0
+    result = json.loads(capsys.readouterr().out)
+    sizes = [(p["tensor_parallel_size"], p["data_parallel_size"]) for p in result["plans"]]
+    assert sizes == [(2, 1), (1, 2)]
+    best = result["splits"]["best"]
+    assert best["rate_per_replica"] == max(plan["rate_per_replica"] for plan in result["plans"])
+    assert "The best split of 2 cards" in page.read_text().partition("<table")[0]
+    line = result["plans"][1]["launch_line"]
+    assert "--data-parallel-size 2 --enable-expert-parallel" in line
+    assert check_line(shlex.split(line)[2:], Device.NPU)["errors"] == []
+
+    assert main(f"{words} --model {model} --card 910b --cards 1".split()) == 2
+    assert "It fits with --tensor-parallel-size 2" in capsys.readouterr().err
 
 
 def test_a_target_out_of_reach_is_told_with_one_that_is_not(capsys):
@@ -181,8 +254,20 @@ def test_background_tenants_are_left_out(capsys):
     ],
 )
 def test_the_verdict(ours, vllm, words):
-    found = Capacity(ours, 0.9, 19, 64, 512)
-    sides = found if ours else None, replace(found, rate=vllm, worst_wait=4) if vllm else None
-    sample = whole(synthetic(20, 0))
-    verdict = Plan(read_profile("32b-4x910b"), sample, 2000, 50, 20_000, 0.9, 12, *sides).verdict
+    verdict = plan_of(4, ours, vllm).verdict
     assert verdict.startswith(words[0]) and all(part in verdict for part in words)
+
+
+def plan_of(cards, ours, vllm):
+    profile = PROFILE.model_copy(update={"tensor_parallel_size": cards})
+    found = Capacity(ours, 0.9, 19, 64, profile)
+    stock = replace(found, rate=vllm, worst_wait=4, options={"max_num_batched_tokens": 512})
+    sides = found if ours else None, stock if vllm else None
+    return Plan(Costs(profile), whole(synthetic(20, 0)), 2000, 50, 20_000, 0.9, 12, *sides)
+
+
+def test_our_best_split_is_held_against_vllms_own_best():
+    splits = Splits(4, [plan_of(1, 0, 0), plan_of(2, 4.1, 2), plan_of(4, 7, 8)])
+    assert "2 replicas with -tp 2. It holds 8.2 requests/s" in splits.verdict
+    assert splits.best.verdict.startswith("Switching is not worth it")
+    assert "Stay with vLLM, at -tp 4 --max-num-batched-tokens 512" in splits.best.verdict

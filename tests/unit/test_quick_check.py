@@ -5,6 +5,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from ascend_serving.cli.quick_check import refuse_launch_quickly
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.engine.compat import commands
@@ -23,6 +25,9 @@ def test_faults_that_need_no_model_import_neither_torch_nor_vllm():
     faults = {
         "Did you mean --max-num-seqs?": ["check", "m", "--max-num-sesq", "8"],
         "Give a number": ["check", "m", "--max_num_seqs=many"],
+        "Give one of auto, half": ["check", "m", "--dtype", "fp16"],
+        "--block-size is 'big'": ["check", "m", "--block-size", "big"],
+        "is not valid JSON": ["check", "m", "--speculative-config", "{method:mtp}"],
         "Did you mean chunk_size?": ["check", "m", *line({S: {"chunk_sise": 1}})],
         "trailing comma": ["check", "m", *line('{"a": 1,}')],
         "not a multiple of 256": ["check", "m", *line({S: CHUNKING}, 512, 1000)],
@@ -42,12 +47,22 @@ main(["check", "m", "--json", "--prot", "1"])
     assert "--port" in json.loads(refusal)["errors"][0]
 
 
+@pytest.mark.each_vllm
 def test_every_flag_of_this_vllm_is_found_in_its_source():
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     parser = commands.MAKE_ARG_PARSER.get()(FlexibleArgumentParser())
     flags = {flag for flag in commands.flag_actions(parser) if flag.startswith("--")}
     assert flags - commands.flags_in_source() == set()
+    values = commands.values_in_source()
+    assert {"--dtype", "--max-model-len"} <= set(values)
+    for flag, kind in values.items():
+        action = commands.flag_actions(parser)[flag]
+        if kind is float:
+            with pytest.raises((ValueError, argparse.ArgumentTypeError)):
+                action.type("many")
+        else:
+            assert set(action.choices) - {None, "None"} == set(kind), flag
 
 
 def test_no_good_line_is_refused():

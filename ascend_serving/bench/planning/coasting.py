@@ -11,8 +11,13 @@ from typing import Any
 
 from vllm.v1.request import Request, RequestStatus
 
+from ascend_serving.bench.lockstep import Lockstep
+from ascend_serving.bench.parallelism import ranks_in_lockstep
+from ascend_serving.bench.replica import Replica
 from ascend_serving.bench.run import Outcome
 from ascend_serving.bench.simulate import Simulation
+from ascend_serving.bench.trace import Trace
+from ascend_serving.engine.compat.simulation_shortcut import skip_idle_accounting
 from ascend_serving.scheduler.cost.model import Work
 
 _TOKEN = 1
@@ -44,7 +49,7 @@ class CoastingSimulation(Simulation):
             0 < len(running) == len(self.requests)
             and self._next_arrival_time > max(self.now, self._device_free)
             and self._drawn is None
-            and not (replica.other_layers or replica.config.speculative_config)
+            and not (replica.other_layers or replica.speculation or replica.kv_role)
             and not any(request.is_prefill_chunk for request in running)
             and self._steps_that_fit() > 0
         )
@@ -95,6 +100,23 @@ class CoastingSimulation(Simulation):
         self.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_STOPPED)
         del self.requests[request.request_id]
         self.records[int(request.request_id)].outcome = Outcome.COMPLETED
+
+
+def quick_simulation(
+    trace: Trace, replica: Replica, seed: int
+) -> tuple[Simulation | Lockstep, list[Any]]:
+    """One rank, or all that are in lock-step, and their schedulers."""
+    simulation: Simulation | Lockstep
+    if (ranks := ranks_in_lockstep(replica.profile)) > 1:
+        simulation = Lockstep(trace, replica, ranks, seed)
+        schedulers = [rank.scheduler for rank in simulation.ranks]
+    else:
+        simulation = CoastingSimulation(trace, replica, seed)
+        schedulers = [simulation.scheduler]
+    drafts = replica.speculation.num_speculative_tokens if replica.speculation else 0
+    for scheduler in schedulers if not replica.other_layers else ():
+        skip_idle_accounting(scheduler, drafts)
+    return simulation, schedulers
 
 
 def _restart_step_timer(scheduler: Any, now: float) -> None:

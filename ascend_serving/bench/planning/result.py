@@ -1,15 +1,28 @@
 """What `plan` found for one profile and one target, as words, as a table's row and as JSON."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ascend_serving.bench.planning.arithmetic import Costs
 from ascend_serving.bench.planning.sample import Sample
 from ascend_serving.bench.profile import Profile
 from ascend_serving.bench.verdict import counted, describe_target, seconds
 
 # Each of the two rates is found to 3%, so a smaller difference may be none.
 _LEAST_GAIN = 1.06
+_PARALLELISM = {"tensor_parallel_size", "data_parallel_size", "enable_expert_parallel"}
+
+
+def cards_of(profile: Profile) -> int:
+    return profile.tensor_parallel_size * profile.data_parallel_size
+
+
+def parallelism(profile: Profile) -> str:
+    """In vLLM's short flags."""
+    data = f" -dp {profile.data_parallel_size}" * (profile.data_parallel_size > 1)
+    return f"-tp {profile.tensor_parallel_size}{data}" + " -ep" * profile.enable_expert_parallel
 
 
 @dataclass(frozen=True)
@@ -18,15 +31,35 @@ class Capacity:
     attainment: float
     worst_wait: float
     seats: int
-    budget: int
+    profile: Profile
+    options: dict[str, int] = field(default_factory=dict)  # those that were tuned, for vLLM
 
     def replicas_for(self, rate: float) -> int:
         return math.ceil(rate / self.rate)
 
+    def rate_on(self, cards: int) -> float:
+        return self.rate * (cards // cards_of(self.profile))
+
+    @property
+    def rate_per_card(self) -> float:
+        return self.rate / cards_of(self.profile)
+
+    @property
+    def flags(self) -> str:
+        words = [
+            f"--{name.replace('_', '-')} {value}"
+            for name, value in self.options.items()
+            if name != "num_speculative_tokens"
+        ]
+        drafts = self.options.get("num_speculative_tokens")
+        if drafts is not None:
+            words.append(f"and {counted(drafts, 'draft token') if drafts else 'no speculation'}")
+        return " ".join(words)
+
 
 @dataclass(frozen=True)
 class Plan:
-    profile: Profile
+    costs: Costs
     sample: Sample
     ttft_ms: float
     tpot_ms: float
@@ -41,12 +74,16 @@ class Plan:
     launch_line: str | None = None
 
     @property
+    def profile(self) -> Profile:
+        return self.costs.profile
+
+    @property
     def gain(self) -> float | None:
-        return self.ours.rate / self.vllm.rate if self.ours and self.vllm else None
+        ours, vllm = self.ours, self.vllm
+        return ours.rate_per_card / vllm.rate_per_card if ours and vllm else None
 
     def cards(self, capacity: Capacity) -> int:
-        each = self.profile.tensor_parallel_size * self.profile.data_parallel_size
-        return capacity.replicas_for(self.rate) * each
+        return capacity.replicas_for(self.rate) * cards_of(capacity.profile)
 
     @property
     def cards_saved(self) -> int | None:
@@ -54,7 +91,19 @@ class Plan:
 
     @property
     def heading(self) -> str:
-        return f"{self.profile.name}, {describe_target(self.ttft_ms, self.tpot_ms)}"
+        costs, name = self.costs, self.profile.name
+        if self.profile.data_parallel_size > 1:
+            name += f" ({parallelism(self.profile)})"
+        if costs.remote_answers:
+            return f"{name} as a prefill node, {describe_target(self.ttft_ms, None)}"
+        node = " as a decode node" * costs.remote_prompts
+        return f"{name}{node}, {describe_target(self.ttft_ms, self.tpot_ms)}"
+
+    @property
+    def _vllm_line(self) -> str:
+        assert self.vllm
+        is_other = self.vllm.profile != self.profile
+        return f"{parallelism(self.vllm.profile)} " * is_other + self.vllm.flags
 
     @property
     def verdict(self) -> str:
@@ -68,26 +117,29 @@ class Plan:
         if not vllm:
             assert ours
             return (
-                "Switch: vLLM meets this target at no rate, with any budget. With ascend-serving, "
-                f"{self.rate:.3g} requests/s take {counted(self.cards(ours), 'card')}, and the "
-                f"worst wait is {seconds(ours.worst_wait)}."
+                "Switch: vLLM meets this target at no rate, however it is tuned. With "
+                f"ascend-serving, {self.rate:.3g} requests/s take "
+                f"{counted(self.cards(ours), 'card')}, and the worst wait is "
+                f"{seconds(ours.worst_wait)}."
             )
-        stay = f"Stay with vLLM, at --max-num-batched-tokens {vllm.budget}."
+        stay = f"Stay with vLLM, at {self._vllm_line}."
         if not ours or not gain:
             return f"Switching is not worth it: only vLLM meets this target. {stay}"
         if gain < _LEAST_GAIN:
+            than = f"only {gain - 1:.0%} more" if gain >= 1 else f"{1 - gain:.0%} less"
             return (
-                f"Switching is not worth it: a replica holds {ours.rate:.3g} requests/s with "
-                f"ascend-serving, and {vllm.rate:.3g} with vLLM at its best. {stay}"
+                f"Switching is not worth it: the same cards hold {than} traffic than with vLLM at "
+                f"its best. {stay}"
             )
-        more = f"a replica holds {gain - 1:.0%} more traffic than with vLLM at its best"
+        more = f"the same cards hold {gain - 1:.0%} more traffic than with vLLM at its best"
         waits = (
             f"On a full replica the worst wait is {seconds(ours.worst_wait)}, against vLLM's "
             f"{seconds(vllm.worst_wait)}."
         )
         needs = f"{self.rate:.3g} requests/s take {counted(self.cards(ours), 'card')}"
-        if not self.cards_saved:
-            return f"Switching saves no card yet: {more}, but {needs} either way. {waits}"
+        if not self.cards_saved or self.cards_saved < 0:
+            theirs = f", and {self.cards(vllm)} with vLLM" if self.cards_saved else " either way"
+            return f"Switching saves no card yet: {more}, but {needs}{theirs}. {waits}"
         return (
             f"Switch, and save {counted(self.cards_saved, 'card')}: {more}, so {needs} and not "
             f"{self.cards(vllm)}. {waits}"
@@ -124,7 +176,17 @@ class Plan:
     def notes(self) -> list[str]:
         notes, sample = [], self.sample
         if self.vllm:
-            notes.append(f"vLLM's best --max-num-batched-tokens is {self.vllm.budget}.")
+            notes.append(f"vLLM is at its best with {self._vllm_line}.")
+        if rates := ", ".join(f"{rate:.0%}" for rate in self.costs.acceptance):
+            notes.append(
+                f"Draft tokens are taken to be accepted at {rates}, by position. Give your own "
+                'as "synthetic_acceptance_rates" in --speculative-config.'
+            )
+            if self.costs.ranks == 1:
+                notes.append(
+                    "Ours is taken to choose each step's draft length. With full decode graphs it "
+                    'can choose only among those in "num_speculative_tokens_per_batch_size".'
+                )
         if self.ours and self.ours.worst_wait > self.max_ttft_ms / 1e3 and not sample.is_whole:
             notes.append(
                 f"The worst burst overloads a full replica, so the wait passes max_ttft_ms "
@@ -136,10 +198,10 @@ class Plan:
                 f"One replica alone would put {self.one_replica[0]:.0%} within target, and would "
                 f"have to shed {self.one_replica[1]:.0%} of the prompt tokens."
             )
-        if self.ours:
+        if self.ours and not self.costs.remote_answers:
             notes.append(
                 f"--max-num-seqs {self.ours.seats} covers the most that ran at once. A rule of "
-                f"thumb (peak QPS x p99 output length / decode rate) gives "
+                f"thumb (peak requests/s x p99 output length x TPOT) gives "
                 f"{self.rule_of_thumb_seats}."
             )
         parts = f"{len(sample.typical.trace)} requests"
@@ -159,6 +221,7 @@ class Plan:
         plan = {
             "profile": self.profile.name,
             "source": f"simulated; step costs: {self.profile.source}",
+            **self.profile.model_dump(include=_PARALLELISM),
             "ttft_ms": self.ttft_ms,
             "tpot_ms": self.tpot_ms,
             "verdict": self.verdict,
@@ -168,8 +231,7 @@ class Plan:
                 "requests": len(self.sample.typical.trace),
                 "start_s": self.sample.typical.start,
             },
-            "vllm": self._json_of(self.vllm)
-            | ({"max_num_batched_tokens": self.vllm.budget} if self.vllm else {}),
+            "vllm": self._json_of(self.vllm),
         } | self._json_of(self.ours)
         if not self.ours:
             return plan
@@ -191,4 +253,60 @@ class Plan:
             "worst_wait_s": capacity.worst_wait,
             "replicas": capacity.replicas_for(self.rate),
             "cards": self.cards(capacity),
+            **capacity.options,
+        }
+
+
+@dataclass(frozen=True)
+class Splits:
+    """One plan for each way to split a number of cards into replicas."""
+
+    cards: int
+    plans: Sequence[Plan]
+
+    @property
+    def best(self) -> Plan:
+        """Ours on its best split, against vLLM on its own best."""
+
+        def rate(capacity: Capacity | None) -> float:
+            return capacity.rate_on(self.cards) if capacity else 0
+
+        ours = max(self.plans, key=lambda plan: (rate(plan.ours), rate(plan.vllm)))
+        return replace(ours, vllm=max((plan.vllm for plan in (ours, *self.plans)), key=rate))
+
+    @property
+    def verdict(self) -> str:
+        if not (ours := self.best.ours):
+            return (
+                f"No split of {counted(self.cards, 'card')} meets the target under ascend-serving."
+            )
+        replicas = counted(self.cards // cards_of(ours.profile), "replica")
+        return (
+            f"The best split of {counted(self.cards, 'card')} is {replicas} with "
+            f"{parallelism(ours.profile)}. It holds {ours.rate_on(self.cards):.3g} requests/s."
+        )
+
+    def rows(self) -> list[tuple[str, dict[str, str]]]:
+        def rate(capacity: Capacity | None) -> str:
+            return f"{capacity.rate_on(self.cards):.3g}" if capacity else "-"
+
+        return [
+            (
+                parallelism(plan.profile),
+                {
+                    "replicas": str(self.cards // cards_of(plan.profile)),
+                    "our requests/s": rate(plan.ours),
+                    "vLLM's requests/s": rate(plan.vllm),
+                    **{name: plan.row()[name] for name in ("gain", "our worst wait")},
+                },
+            )
+            for plan in self.plans
+        ]
+
+    def as_json(self) -> dict[str, Any]:
+        best = self.best
+        return {
+            "cards": self.cards,
+            "verdict": f"{self.verdict} {best.verdict}",
+            "best": best.as_json(),
         }

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ascend_serving.bench.planning.arithmetic import Queue, device_seconds
+from ascend_serving.bench.planning.arithmetic import Costs, Queue, device_seconds
 from ascend_serving.bench.profile import Profile
 from ascend_serving.bench.trace import Trace
 from ascend_serving.scheduler.job import Target
@@ -44,17 +44,18 @@ class Sample:
         return len(self.typical.trace) == len(self.whole.trace)
 
 
-def sample_size(trace: Trace) -> int:
+def sample_size(trace: Trace, ranks: int) -> int:
+    """Ranks share the requests, and each needs enough of them to reach its usual batch."""
     cost = _REQUEST_COST + trace.prompts.mean() + _OUTPUT_COST * trace.outputs.mean()
-    return int(np.clip(_LAP_COST / cost, _LEAST_REQUESTS, _MOST_REQUESTS))
+    return int(np.clip(_LAP_COST / cost, _LEAST_REQUESTS, _MOST_REQUESTS) * math.sqrt(ranks))
 
 
-def busiest_hour(trace: Trace, profile: Profile) -> Part:
+def busiest_hour(trace: Trace, costs: Costs) -> Part:
     """Quiet nights must not make up for a peak at which every request is late."""
     if trace.arrivals[-1] <= _HOUR or len(trace) <= _MOST_REQUESTS:
         return Part(trace, 0.0, 1.0)
     ends = np.searchsorted(trace.arrivals, trace.arrivals + _HOUR)
-    total = np.cumsum(np.append(0, np.add(*device_seconds(trace, profile))))
+    total = np.cumsum(np.append(0, np.add(*device_seconds(trace, costs))))
     first = int(np.argmax(total[ends] - total[:-1]))
     # The next request is taken too, so that an hour with one burst in it still lasts an hour.
     count = max(_MOST_REQUESTS, int(ends[first]) - first + 1)
@@ -67,12 +68,12 @@ def _part_of(whole: Part, first: int, count: int) -> Part:
     return Part(trace, start, whole.factor * trace.rate / whole.trace.rate)
 
 
-def take_sample(whole: Part, profile: Profile, target: Target, share: float, size: int) -> Sample:
+def take_sample(whole: Part, costs: Costs, target: Target, share: float, size: int) -> Sample:
     if len(whole.trace) <= size:
         return Sample(whole, whole)
 
     def traits(part: Part) -> list[float]:
-        queue = Queue(part.trace, profile, target.tpot)
+        queue = Queue(part.trace, costs, target.tpot)
         rates = [queue.capacity(target.ttft * n, share) / part.factor for n in (1, LENIENT_TTFT)]
         return [*rates, float(part.trace.prompts.mean()), float(part.trace.outputs.mean())]
 
@@ -84,10 +85,10 @@ def take_sample(whole: Part, profile: Profile, target: Target, share: float, siz
     return Sample(whole, _corrected(parts[best], math.exp(errors[best, :2].mean())))
 
 
-def worst_burst(sample: Sample, profile: Profile, tpot: float, rate: float) -> Part:
-    """The part in which the queue grows most, when a rank gets this mean rate."""
+def worst_burst(sample: Sample, costs: Costs, tpot: float, rate: float) -> Part:
+    """The part in which the queue grows most, at this mean rate."""
     whole, size = sample.whole, len(sample.typical.trace)
-    waits = Queue(whole.trace, profile, tpot).waits(rate * whole.factor)
+    waits = Queue(whole.trace, costs, tpot).waits(rate * whole.factor)
     # Of a queue that takes more requests to build up, this is the steepest stretch.
     rises = np.concatenate([waits[:size], waits[size:] - waits[:-size]])
     worst = int(np.argmax(waits))
@@ -96,7 +97,7 @@ def worst_burst(sample: Sample, profile: Profile, tpot: float, rate: float) -> P
     part = _part_of(whole, int(np.clip(worst - size * 7 // 8, 0, len(waits) - size)), size)
     if part.factor == math.inf:  # they all come at once, whatever the rate
         return part
-    equal = Queue(part.trace, profile, tpot).rate_for_wait(float(waits.max()))
+    equal = Queue(part.trace, costs, tpot).rate_for_wait(float(waits.max()))
     return _corrected(part, max(1, equal / (rate * part.factor)))
 
 
@@ -105,9 +106,9 @@ def _corrected(part: Part, easier_by: float) -> Part:
     return replace(part, factor=part.factor * easier_by)
 
 
-def quietest_point(trace: Trace, profile: Profile) -> int:
+def quietest_point(trace: Trace, costs: Costs) -> int:
     """Where a queue is emptiest if the trace is repeated: the most time has gone unused by then."""
-    work = np.add(*device_seconds(trace, profile))
+    work = np.add(*device_seconds(trace, costs))
     before = np.cumsum(work) - work
     return int(np.argmin(before - trace.arrivals * trace.rate * work.mean()))
 
@@ -115,15 +116,8 @@ def quietest_point(trace: Trace, profile: Profile) -> int:
 def without_tenants(trace: Trace, left_out: Callable[[str], bool]) -> Trace:
     names = trace.labels.get("tenant") or [None] * len(trace)
     dropped = {name for name in set(names) if left_out(name or "")}
-    kept = [index for index, name in enumerate(names) if name not in dropped]
-    return replace(
-        trace,
-        arrivals=trace.arrivals[kept] - trace.arrivals[kept[:1]],
-        prompts=trace.prompts[kept],
-        outputs=trace.outputs[kept],
-        prefixes=trace.prefixes and [trace.prefixes[index] for index in kept],
-        labels={name: [values[index] for index in kept] for name, values in trace.labels.items()},
-    )
+    kept = trace.picked([index for index, name in enumerate(names) if name not in dropped])
+    return kept.window(0, None) if len(kept) else kept
 
 
 def with_large_blocks(profile: Profile, trace: Trace) -> Profile:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ascend_serving.bench.planning.coasting import CoastingSimulation
+from ascend_serving.bench.planning.arithmetic import Costs
+from ascend_serving.bench.planning.coasting import quick_simulation
 from ascend_serving.bench.planning.sample import quietest_point
-from ascend_serving.bench.profile import Profile
 from ascend_serving.bench.replica import Replica
 from ascend_serving.bench.run import Outcome, Record
 from ascend_serving.bench.trace import Trace
@@ -43,11 +43,11 @@ class Laps:
     lap: int
 
     @classmethod
-    def of(cls, trace: Trace, profile: Profile) -> "Laps":
+    def of(cls, trace: Trace, costs: Costs) -> "Laps":
         lap = len(trace)
-        warm_up = max(_LEAST_WARM_UP, int(lap * _WARM_UP))
-        count = max(_LAPS * lap, _REQUESTS)
-        first = (quietest_point(trace, profile) - warm_up) % lap
+        warm_up = max(_LEAST_WARM_UP * costs.ranks, int(lap * _WARM_UP))
+        count = max(_LAPS * lap, _REQUESTS, _LAPS * warm_up)
+        first = (quietest_point(trace, costs) - warm_up) % lap
         return cls(trace.repeated(count // lap + 2).window(first, count), warm_up, lap)
 
     def at_rate(self, rate: float) -> Trace:
@@ -60,13 +60,13 @@ class Laps:
 class Held:
     attainment: float
     worst_wait: float
-    most_running: int
+    most_running: int  # on one rank
 
 
 def holds(laps: Laps, rate: float, replica: Replica, goal: Goal, seed: int) -> Held | None:
     """None as soon as one lap has too many misses. Held once a lap has added no backlog."""
     trace = laps.at_rate(rate)
-    simulation = CoastingSimulation(trace, replica, seed)
+    simulation, schedulers = quick_simulation(trace, replica, seed)
     records, outputs = simulation.records, trace.outputs.tolist()
     stride = max(_LEAST_STRIDE, int(laps.lap * _LOOK_EVERY))
     looks = {*range(laps.warm_up + laps.lap, len(trace), stride)}
@@ -75,7 +75,7 @@ def holds(laps: Laps, rate: float, replica: Replica, goal: Goal, seed: int) -> H
     with simulation.clock():
         for end in sorted(looks):
             while simulation.now < records[end].arrival and simulation.advance():
-                most_running = max(most_running, len(simulation.scheduler.running))
+                most_running = max(most_running, *(len(each.running) for each in schedulers))
             start, now = end - laps.lap, simulation.now
             lap = range(max(start, laps.warm_up), end)
             missed = sum(_has_missed(records[i], outputs[i], goal, now) for i in lap)
@@ -91,14 +91,14 @@ def holds(laps: Laps, rate: float, replica: Replica, goal: Goal, seed: int) -> H
 
 def survives(trace: Trace, replica: Replica, max_wait: float, seed: int) -> Held | None:
     """One pass over a burst, in which only the waits are judged."""
-    simulation = CoastingSimulation(trace, replica, seed)
+    simulation, schedulers = quick_simulation(trace, replica, seed)
     records, most_running, worst = simulation.records, 0, 0.0
     with simulation.clock():
         for record in records:
             while _first_token(record) == math.inf and record.outcome is Outcome.CANCELLED:
                 if not simulation.advance() or _wait(record, simulation.now) > max_wait:
                     return None
-                most_running = max(most_running, len(simulation.scheduler.running))
+                most_running = max(most_running, *(len(each.running) for each in schedulers))
             worst = max(worst, _wait(record, simulation.now))
     return Held(1, worst, most_running)
 
@@ -108,7 +108,8 @@ def overloaded(
 ) -> tuple[float, float]:
     """Over one lap: the share within target, and that of the prompt tokens left queued or shed."""
     trace = laps.at_rate(rate).window(0, laps.warm_up + laps.lap)
-    records = CoastingSimulation(trace, replica, seed).run().records
+    simulation, _ = quick_simulation(trace, replica, seed)
+    records = simulation.run().records
     lap = records[laps.warm_up :]
 
     def unserved(moment: float) -> int:

@@ -1,5 +1,6 @@
 """Run simulations on every core. Forked workers start with vLLM imported and the replicas built."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -18,6 +19,7 @@ def run_all(tasks: Sequence[Callable[[], Any]]) -> list[Any]:
         return []
     workers = min(len(tasks), os.cpu_count() or 1, _MOST_WORKERS)
     context = multiprocessing.get_context("fork")
+    gc.freeze()  # or each worker's collections would copy every page of vLLM
     with ProcessPoolExecutor(workers, context, _start, (tasks,)) as pool:
         return list(pool.map(_run, range(len(tasks))))
 

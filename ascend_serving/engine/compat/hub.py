@@ -1,18 +1,32 @@
-"""vLLM's use of ModelScope."""
+"""vLLM's use of ModelScope, and of a hub's cache when it is offline."""
 
 from typing import Any
 
+from ascend_serving.config.model_source import not_cached
 from ascend_serving.engine.compat.symbol import Symbol
 
 LIST_FILES = Symbol(
     "vllm.transformers_utils.utils:modelscope_list_repo_files(repo_id, revision=, token=)",
     optional=True,
 )
+CACHED_PATH = Symbol("vllm.engine.arg_utils:get_model_path(model, ...)", optional=True)
 
 
 def mend_modelscope_listing() -> None:
     """vLLM 0.23 reads each file's "Type", which newer modelscope releases no longer give."""
     LIST_FILES.wrap(_list_files)
+
+
+def explain_missing_copies() -> None:
+    """Offline, vLLM passes on the hub client's own error for a model that is not in the cache."""
+    CACHED_PATH.wrap(_cached_path)
+
+
+def _cached_path(original: Any, model: str, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return original(model, *args, **kwargs)
+    except Exception:  # each client has errors of its own
+        raise not_cached(model) from None
 
 
 def _list_files(original: Any, repo_id: str, *args: Any, **kwargs: Any) -> list[str]:

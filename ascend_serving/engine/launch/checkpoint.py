@@ -60,7 +60,12 @@ def cannot_set_up(model: str, error: Exception) -> LaunchError:
 def cause_of(error: Exception) -> str:
     """vLLM's own refusal, without pydantic's wrapping."""
     details = error.errors() if hasattr(error, "errors") else [{"msg": str(error)}]
-    return " ".join(detail["msg"].removeprefix("Value error, ") for detail in details)
+    return " ".join(map(_cause, details))
+
+
+def _cause(detail: dict[str, Any]) -> str:
+    field = ".".join(map(str, detail.get("loc", ())))
+    return f"{field}: " * bool(field) + detail["msg"].removeprefix("Value error, ")
 
 
 def _draft_tokens(args: Any, config: Any) -> int:

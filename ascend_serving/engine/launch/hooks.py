@@ -43,6 +43,7 @@ _from_files: dict[str, FromFile] = {}
 
 def install() -> None:
     hub.mend_modelscope_listing()
+    hub.explain_missing_copies()
     compat.ADD_CLI_ARGS.wrap(_add_cli_args)
     compat.LOAD_CONFIG_FILE.wrap(_load_config_file)
     compat.FROM_CLI_ARGS.wrap(_from_cli_args)
