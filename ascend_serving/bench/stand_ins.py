@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ascend_serving.bench.emulation.transfer import EmulatedTransfer
+from ascend_serving.engine.compat.drafts import STEPWISE, TABLE
 from ascend_serving.errors import UserError
 
 PREFILL_NODE, DECODE_NODE = "kv_producer", "kv_consumer"
@@ -36,6 +37,8 @@ class AskedSpeculation:
         """n-grams need no second model, and a scheduler treats all drafts alike."""
         keys = {"method": "ngram", "num_speculative_tokens": self.num_speculative_tokens}
         table = self.lengths_by_batch_size
+        if TABLE.exists and not self.method.endswith(STEPWISE):  # the real one has a single length
+            table = table or [(1, 1, self.num_speculative_tokens)]
         return keys | ({"num_speculative_tokens_per_batch_size": table} if table else {})
 
 
@@ -56,6 +59,10 @@ def speculation_of(line: argparse.Namespace) -> AskedSpeculation | None:
     if mean := keys.synthetic_acceptance_length:  # as vLLM spreads it: the first are always right
         rates = [min(1.0, max(0.0, mean - 1 - position)) for position in range(length)]
     table = keys.num_speculative_tokens_per_batch_size
+    if table and not TABLE.exists:
+        raise UserError(
+            "num_speculative_tokens_per_batch_size needs vLLM 0.30 or later. Take it out."
+        )
     return AskedSpeculation(keys.method or "draft_model", length, rates, table)
 
 

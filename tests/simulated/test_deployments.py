@@ -24,8 +24,8 @@ def flag(name, **keys):
 
 def drafting(acceptance, length=3, **keys):
     rates = [acceptance ** (position + 1) for position in range(length)]
-    keys |= {"num_speculative_tokens": length, "synthetic_acceptance_rates": rates}
-    return flag("speculative-config", method="mtp", **keys)
+    usual = {"method": "mtp", "num_speculative_tokens": length, "synthetic_acceptance_rates": rates}
+    return flag("speculative-config", **usual | keys)
 
 
 def node(role):
@@ -83,6 +83,11 @@ def test_the_length_stays_fixed_where_no_other_has_a_graph():
     )
     run = watch(trace(*[(0, 20, 60)] * 150), replica)
     assert set(decode_widths(run, 150)) == {4}
+
+
+def test_a_method_that_drafts_all_at_once_keeps_its_length():
+    run = watch(trace((0, 100, 100)), ours(drafting(0.0, method="dflash")))
+    assert set(decode_widths(run, 1)) == {4}
 
 
 def test_slack_is_banked_by_the_tokens_accepted():

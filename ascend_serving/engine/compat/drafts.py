@@ -8,7 +8,7 @@ from ascend_serving.engine.compat.symbol import Symbol
 # From 0.30, `schedule()` looks up each step's draft length here, by the size of the batch.
 TABLE = Symbol("vllm.v1.core.sched.scheduler:Scheduler.dynamic_sd_lookup", optional=True)
 # These draft one token after another, so they can stop early.
-_STEPWISE = ("ngram", "mtp", "eagle", "eagle3", "draft_model")
+STEPWISE = ("ngram", "mtp", "eagle", "eagle3", "draft_model")
 
 
 def draft_lengths(scheduler: Any) -> dict[int, int]:
@@ -28,7 +28,7 @@ def why_fixed(config: Any) -> str | None:
     speculation, parallel = config.speculative_config, config.parallel_config
     if not TABLE.exists:
         return "this vLLM cannot vary it"
-    if speculation.method not in _STEPWISE or speculation.parallel_drafting:
+    if speculation.method not in STEPWISE or speculation.parallel_drafting:
         return "this method drafts all its tokens at once"
     if parallel.data_parallel_size > 1:  # vLLM resets it to 1 for the ranks of a dense model
         return "ranks in lock-step must draft alike"
