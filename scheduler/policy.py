@@ -3,29 +3,25 @@
 The caller owns the clock and the engine. It reports what happened, and asks for the next plan.
 """
 
-import math
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from .admission.batch import BatchRoom
 from .admission.engine import EngineView
 from .admission.memory import MemoryForecast
-from .admission.overload import Backlog, Refusal, Shed
+from .admission.overload import Refusal
 from .admission.reason import NO_ROOM, Reason
 from .admission.seats import Admission
-from .admission.turns import Turns
 from .cost.model import CostModel, Work
 from .cost.sizes import SIZES
 from .cost.timeline import Timeline
 from .cost.usage import StepParts, Usage
 from .job import Job
-from .ledger import Ledger
 from .order.base import StepForecast
-from .order.factory import make_order
 from .order.lateness import AIM, Demand, Lateness
-from .order.quota import Quotas, RankShare
-from .settings import NEED_RESTART, Engine, Settings
+from .queues import Queues
+from .settings import Engine, Settings
 from .step.budget import Budget, Situation
 from .step.chunks import Chunks, WholePrompts
 from .step.drafts import Drafts
@@ -33,7 +29,6 @@ from .step.efficiency import NextStep
 from .step.fill import Fill
 from .step.pace import Pace
 
-_CACHE_LOOKUPS_PER_STEP = 4
 # While every seat is taken and no job comes or goes, the queue is weighed only this often.
 _SEATS_FULL_SECONDS = 0.25
 _STEP_LIMITS = (Reason.STEP_TOKENS, Reason.STEP_TIME, Reason.HELD)
@@ -49,68 +44,29 @@ class Plan:
     paused: Collection[Job] = ()  # decodes that sit this step out
 
 
-class Policy:
+class Policy(Queues):
     def __init__(self, settings: Settings, engine: Engine, view: EngineView) -> None:
         step_tokens = settings.step_tokens
         if engine.min_chunk > 1:  # a step must hold one such chunk, beside every decode
             step_tokens = max(step_tokens, engine.min_chunk + engine.seats * engine.decode_tokens)
         step_tokens = min(step_tokens, engine.step_tokens)
-        self.settings = replace(settings, step_tokens=step_tokens)
         self.cost = CostModel(engine.graph_sizes)
         self.timeline = Timeline(self.cost)
         self.drafts = Drafts(engine.draft_lengths, self.cost) if engine.draft_lengths else None
-        self.ledger = Ledger()
-        self.backlog = Backlog()
         self.demand = Demand()
         self.limit = Reason.STEP_TOKENS  # what ended the last step that had prefill waiting
-        # Dicts as ordered sets. A job is in exactly one of the three.
-        self.waiting: dict[Job, None] = {}
-        self.prefilling: dict[Job, None] = {}
-        self.decoding: dict[Job, None] = {}
-
-        self._engine = engine
-        self._view = view
         self._usage = Usage()
-        self._lateness = Lateness(self.cost, self._usage)
         self._budget = Budget(self.cost)
         self._forecast = MemoryForecast(engine)
         self._pace = Pace(step_tokens)
-        self._turns = Turns()
-        self._share = RankShare()
-        self._background: dict[Job, None] = {}  # of those that decode
-        self._to_look_up: deque[Job] = deque()
-        self._shed: list[Shed] = []
-        self._loading: set[Job] = set()
         self._passed: dict[Job, Reason] = {}
         self._plan = Plan({})
-        self._last_arrival, self._arrival_gap = -math.inf, math.inf
-        self._refused: dict[Job, None] = {}
-        self.reconfigure(settings)
+        lateness = Lateness(self.cost, self._usage)
+        super().__init__(replace(settings, step_tokens=step_tokens), engine, view, lateness)
 
     def reconfigure(self, settings: Settings) -> None:
-        """Apply the settings to every job, queued or running. Each keeps its urgency."""
-        fixed = {name: getattr(self.settings, name) for name in NEED_RESTART}
-        self.settings = settings = replace(settings, **fixed)
-        self._order = make_order(settings)
-        self.quotas = Quotas(
-            lambda: make_order(settings),
-            lambda name: settings.tenant(name).max_running,
-            self._share,
-        )
-        self.backlog.configure(settings, self._order)
-        self.ledger.label = settings.label
+        super().reconfigure(settings)
         self._forecast.fixed_ratio = settings.new_token_ratio
-        jobs = [*self.waiting, *self.prefilling, *self.decoding]
-        self._present = Counter(settings.label(job.tenant) for job in jobs)
-        self._seats_full_until = -math.inf
-        for job in jobs:
-            job.follow(settings.target_of(job.tenant))
-            self._lateness.discard(job)
-            self._turns.discard(job)
-            if job not in self.backlog:
-                self.quotas.count(job)
-            if job not in self.decoding and job not in self._loading:
-                self._line_up(job)
 
     def plan(self, now: float, prefill: bool = True) -> Plan:
         if not (self.waiting or self.prefilling):
@@ -218,66 +174,6 @@ class Policy:
             usage.job_overhead,
         )  # fmt: skip
 
-    def _refresh_cached(self) -> None:
-        """Prefixes enter and leave the cache while jobs wait, so look a few up again in turn."""
-        for _ in range(min(_CACHE_LOOKUPS_PER_STEP, len(self._to_look_up))):
-            job = self._to_look_up.popleft()
-            if job in self.waiting:
-                self._to_look_up.append(job)
-                before = job.cached
-                self._view.lookup(job)
-                if job.cached != before:
-                    self._line_up(job)
-
-    def _line_up(self, job: Job) -> None:
-        if self.quotas.holds(job):
-            self.quotas.put(job)
-        else:
-            self._order.put(job)
-            self._lateness.put(job)
-
-    # What the engine reports. It has brought each job's counts up to date.
-
-    def arrived(self, job: Job) -> None:
-        job.follow(self.settings.target_of(job.tenant))
-        if not job.background:
-            self._last_arrival, self._arrival_gap = job.arrival, job.arrival - self._last_arrival
-        shed = self.backlog.shed_for(job)
-        for each in shed:
-            self.refuse(each.job, each.refusal)
-        if not shed or shed[0].job is not job:
-            self.backlog.add(job)
-            self._enqueue(job)
-
-    def returned(self, job: Job) -> None:
-        """A job that had started waits again. It stays admitted if it holds computed tokens."""
-        self._leave(job)
-        job.admitted = job.computed > 0
-        self._enqueue(job)
-
-    def preempted(self, job: Job) -> None:
-        self.ledger.of(job.tenant).preempted += 1
-        self.returned(job)
-
-    def loading(self, job: Job) -> None:
-        """Its KV is on the way from elsewhere. It keeps a seat and its memory until it returns."""
-        self._order.served(job, 0.0)
-        self._leave(job)
-        job.admitted, job.late = True, False
-        self._enter(job, self.prefilling)
-        self._loading.add(job)
-
-    def _enqueue(self, job: Job) -> None:
-        whole = not self.settings.chunking and job.remaining > self.settings.step_tokens
-        if whole or self._engine.blocks_for(job.prefill) > self._engine.total_blocks:
-            self.refuse(job, Refusal.NEVER_FITS)
-            return
-        self._enter(job, self.prefilling if job.admitted else self.waiting)
-        if not job.admitted:
-            self._view.lookup(job)
-            self._to_look_up.append(job)
-        self._line_up(job)
-
     def started(self, scheduled: Mapping[Job, int], now: float) -> None:
         """The engine took a step with these tokens, which may be fewer than were planned."""
         self._refused = {
@@ -294,6 +190,8 @@ class Policy:
         for job, seconds in parts.prompts.items():
             self._order.served(job, seconds)
             self._advance_prefill(job, scheduled[job])
+            if job in self.decoding:
+                self._budget.prompt_finished()
         for tenant, seconds in parts.tenants.items():
             self.ledger.of(tenant).device_seconds += seconds
         self._order.charge(parts.tenants)
@@ -307,24 +205,6 @@ class Policy:
             if len(self._order) > len(self._passed) and self.limit is not Reason.BACKGROUND:
                 self._usage.record_full(step_time, prefill_time)
 
-    def _advance_prefill(self, job: Job, tokens: int) -> None:
-        self._turns.discard(job)
-        if job in self.backlog:
-            self.backlog.discard(job)
-            self.ledger.first_admitted(job, cached_tokens=job.computed - tokens)
-        job.admitted = True
-        if job.remaining <= 0:
-            self._leave(job)
-            self._enter(job, self.decoding)
-            if job.background:
-                self._background[job] = None
-            self.ledger.of(job.tenant).deferred += job.late
-            job.late = False
-            self._budget.prompt_finished()
-        elif job in self.waiting:
-            del self.waiting[job]
-            self.prefilling[job] = None
-
     def step_finished(self, now: float) -> None:
         self.timeline.finished(now, more_work=bool(self.decoding or self.prefilling))
 
@@ -334,43 +214,6 @@ class Policy:
             self._budget.completed(now - job.arrival)
         self.ledger.completed(job, output_tokens, now)
         self.withdrawn(job)
-
-    def withdrawn(self, job: Job) -> None:
-        self._leave(job)
-        self.quotas.ended(job)
-        self.backlog.discard(job)
-
-    def _enter(self, job: Job, state: dict[Job, None]) -> None:
-        state[job] = None
-        self._seats_full_until = -math.inf
-        self._present[self.settings.label(job.tenant)] += 1
-
-    def _leave(self, job: Job) -> None:
-        for state in (self.waiting, self.prefilling, self.decoding):
-            if job in state:
-                del state[job]
-                self._present -= Counter([self.settings.label(job.tenant)])
-        self._seats_full_until = -math.inf
-        self._loading.discard(job)
-        self._refused.pop(job, None)
-        self._background.pop(job, None)
-        self._order.discard(job)
-        self._lateness.discard(job)
-        self._turns.discard(job)
-        if not self.waiting:
-            self._to_look_up.clear()
-
-    def refuse(self, job: Job, refusal: Refusal) -> None:
-        self.withdrawn(job)
-        self.ledger.judged(job, met=False)
-        self._shed.append(Shed(job, refusal))
-
-    def take_shed(self, now: float) -> list[Shed]:
-        """The jobs that the engine must now end with an error."""
-        for job in self.backlog.expired(now):
-            self.refuse(job, Refusal.WAITED_TOO_LONG)
-        shed, self._shed = self._shed, []
-        return shed
 
     def new_token_ratio(self) -> float:
         return self._forecast.ratio(self.decoding)

@@ -161,7 +161,7 @@ def hooked_scheduler() -> Any:
             """Whether `schedule()`, given these, keeps this step for decodes alone."""
             return (
                 throttle_prefills
-                and not self.prefill_capacity_bound  # type: ignore[has-type]
+                and not self.prefill_capacity_bound
                 and any(not request.is_prefill_chunk for request in self.running)
             )
 

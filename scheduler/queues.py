@@ -1,0 +1,181 @@
+"""Where each job stands: waiting, in prefill or decoding, and its place in every order."""
+
+import math
+from collections import Counter, deque
+from dataclasses import replace
+
+from .admission.engine import EngineView
+from .admission.overload import Backlog, Refusal, Shed
+from .admission.turns import Turns
+from .job import Job
+from .ledger import Ledger
+from .order.factory import make_order
+from .order.lateness import Lateness
+from .order.quota import Quotas, RankShare
+from .settings import NEED_RESTART, Engine, Settings
+
+_CACHE_LOOKUPS_PER_STEP = 4
+
+
+class Queues:
+    """The engine reports each event here, after it has brought the job's counts up to date."""
+
+    def __init__(
+        self, settings: Settings, engine: Engine, view: EngineView, lateness: Lateness
+    ) -> None:
+        self.settings = settings
+        self.ledger = Ledger()
+        self.backlog = Backlog()
+        # Dicts as ordered sets. A job is in exactly one of the three.
+        self.waiting: dict[Job, None] = {}
+        self.prefilling: dict[Job, None] = {}
+        self.decoding: dict[Job, None] = {}
+
+        self._engine = engine
+        self._view = view
+        self._lateness = lateness
+        self._turns = Turns()
+        self._share = RankShare()
+        self._background: dict[Job, None] = {}  # of those that decode
+        self._loading: set[Job] = set()  # of those in prefill
+        self._refused: dict[Job, None] = {}  # the engine left their last grant unused
+        self._to_look_up: deque[Job] = deque()
+        self._shed: list[Shed] = []
+        self._last_arrival, self._arrival_gap = -math.inf, math.inf
+        self.reconfigure(settings)
+
+    def reconfigure(self, settings: Settings) -> None:
+        """Apply the settings to every job, queued or running. Each keeps its urgency."""
+        fixed = {name: getattr(self.settings, name) for name in NEED_RESTART}
+        self.settings = settings = replace(settings, **fixed)
+        self._order = make_order(settings)
+        self.quotas = Quotas(
+            lambda: make_order(settings),
+            lambda name: settings.tenant(name).max_running,
+            self._share,
+        )
+        self.backlog.configure(settings, self._order)
+        self.ledger.label = settings.label
+        jobs = [*self.waiting, *self.prefilling, *self.decoding]
+        self._present = Counter(settings.label(job.tenant) for job in jobs)
+        self._seats_full_until = -math.inf
+        for job in jobs:
+            job.follow(settings.target_of(job.tenant))
+            self._lateness.discard(job)
+            self._turns.discard(job)
+            if job not in self.backlog:
+                self.quotas.count(job)
+            if job not in self.decoding and job not in self._loading:
+                self._line_up(job)
+
+    def arrived(self, job: Job) -> None:
+        job.follow(self.settings.target_of(job.tenant))
+        if not job.background:
+            self._last_arrival, self._arrival_gap = job.arrival, job.arrival - self._last_arrival
+        shed = self.backlog.shed_for(job)
+        for each in shed:
+            self.refuse(each.job, each.refusal)
+        if not shed or shed[0].job is not job:
+            self.backlog.add(job)
+            self._enqueue(job)
+
+    def returned(self, job: Job) -> None:
+        """A job that had started waits again. It stays admitted if it holds computed tokens."""
+        self._leave(job)
+        job.admitted = job.computed > 0
+        self._enqueue(job)
+
+    def preempted(self, job: Job) -> None:
+        self.ledger.of(job.tenant).preempted += 1
+        self.returned(job)
+
+    def loading(self, job: Job) -> None:
+        """Its KV is on the way from elsewhere. It keeps a seat and its memory until it returns."""
+        self._order.served(job, 0.0)
+        self._leave(job)
+        job.admitted, job.late = True, False
+        self._enter(job, self.prefilling)
+        self._loading.add(job)
+
+    def withdrawn(self, job: Job) -> None:
+        self._leave(job)
+        self.quotas.ended(job)
+        self.backlog.discard(job)
+
+    def refuse(self, job: Job, refusal: Refusal) -> None:
+        self.withdrawn(job)
+        self.ledger.judged(job, met=False)
+        self._shed.append(Shed(job, refusal))
+
+    def take_shed(self, now: float) -> list[Shed]:
+        """The jobs that the engine must now end with an error."""
+        for job in self.backlog.expired(now):
+            self.refuse(job, Refusal.WAITED_TOO_LONG)
+        shed, self._shed = self._shed, []
+        return shed
+
+    def _advance_prefill(self, job: Job, tokens: int) -> None:
+        self._turns.discard(job)
+        if job in self.backlog:
+            self.backlog.discard(job)
+            self.ledger.first_admitted(job, cached_tokens=job.computed - tokens)
+        job.admitted = True
+        if job.remaining <= 0:
+            self._leave(job)
+            self._enter(job, self.decoding)
+            if job.background:
+                self._background[job] = None
+            self.ledger.of(job.tenant).deferred += job.late
+            job.late = False
+        elif job in self.waiting:
+            del self.waiting[job]
+            self.prefilling[job] = None
+
+    def _refresh_cached(self) -> None:
+        """Prefixes enter and leave the cache while jobs wait, so look a few up again in turn."""
+        for _ in range(min(_CACHE_LOOKUPS_PER_STEP, len(self._to_look_up))):
+            job = self._to_look_up.popleft()
+            if job in self.waiting:
+                self._to_look_up.append(job)
+                before = job.cached
+                self._view.lookup(job)
+                if job.cached != before:
+                    self._line_up(job)
+
+    def _enqueue(self, job: Job) -> None:
+        whole = not self.settings.chunking and job.remaining > self.settings.step_tokens
+        if whole or self._engine.blocks_for(job.prefill) > self._engine.total_blocks:
+            self.refuse(job, Refusal.NEVER_FITS)
+            return
+        self._enter(job, self.prefilling if job.admitted else self.waiting)
+        if not job.admitted:
+            self._view.lookup(job)
+            self._to_look_up.append(job)
+        self._line_up(job)
+
+    def _line_up(self, job: Job) -> None:
+        if self.quotas.holds(job):
+            self.quotas.put(job)
+        else:
+            self._order.put(job)
+            self._lateness.put(job)
+
+    def _enter(self, job: Job, state: dict[Job, None]) -> None:
+        state[job] = None
+        self._seats_full_until = -math.inf
+        self._present[self.settings.label(job.tenant)] += 1
+
+    def _leave(self, job: Job) -> None:
+        for state in (self.waiting, self.prefilling, self.decoding):
+            if job in state:
+                del state[job]
+                self._present -= Counter([self.settings.label(job.tenant)])
+        self._seats_full_until = -math.inf
+        self._loading.discard(job)
+        self._refused.pop(job, None)
+        self._background.pop(job, None)
+        self._order.discard(job)
+        self._lateness.discard(job)
+        self._turns.discard(job)
+        if not self.waiting:
+            self._to_look_up.clear()
