@@ -98,18 +98,15 @@ def assert_matches_transformers(job, models, result):
 
 def run_engines(jobs, root, folder, **environment):
     """Returns a function from a job's name to its result, with its log under `log`."""
-    saved = folder / "results.json"
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.support.generate", json.dumps(list(jobs.values())), saved],
-        cwd=root,
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        timeout=1200,
-    )
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    saved, log = folder / "results.json", folder / "log"
+    command = [sys.executable, "-m", "tests.support.generate", json.dumps([*jobs.values()]), saved]
+    with log.open("w") as file:
+        done = subprocess.run(
+            command, cwd=root, env=os.environ | environment, stdout=file, stderr=file, timeout=1200
+        )
+    assert done.returncode == 0, log.read_text()[-6000:]
     results = dict(zip(jobs, json.loads(saved.read_text()), strict=True))
-    logs = dict(zip(jobs, done.stdout.split(JOB_STARTS)[1:], strict=True))
+    logs = dict(zip(jobs, log.read_text().split(JOB_STARTS)[1:], strict=True))
 
     def result_of(name):
         assert "failure" not in results[name], results[name]["failure"]
@@ -142,7 +139,7 @@ def result_of(models, tmp_path_factory, request):
     return run_engines(jobs, request.config.rootpath, folder, **environment)
 
 
-@each_job(*EVERY_MODE, on_each_vllm=("real preempting", "Qwen2 whole", "Qwen3 chunked"))
+@each_job(*EVERY_MODE, on_each_vllm=("Qwen2 whole", "Qwen3 preempting"))
 def test_every_mode_matches_transformers(job, models, result_of):
     result = result_of(job)
     assert_matches_transformers(job, models, result)

@@ -3,6 +3,7 @@
 A program, so that an engine's patches to torch stay out of the test process.
 """
 
+import gc
 import json
 import os
 import sys
@@ -37,6 +38,7 @@ def run(model, mode, work="greedy", draft_lengths=(), **options):
 
     if mode == "preempting":
         options.setdefault("num_gpu_blocks_override", 9)
+    gc.freeze()  # vLLM collects several times in a start, and would walk all of torch each time.
     llm = LLM(
         model,
         skip_tokenizer_init="tokenizer" not in options,
