@@ -44,6 +44,7 @@ SWITCHES = {
     "bank": (budget, "next_token_due", lambda *args, **kwargs: math.inf),
     "forgiveness": with_slack(catch_up=math.inf),
     "own_targets_yield": with_slack(own_targets=True),
+    "lending": with_slack(lends=False),
     "floor": with_need(paying=False),
     "efficient_steps": (efficiency.NextStep, "efficient_chunk", property(lambda s: s.min_chunk)),
     "waiting_for_more": (budget.Budget, "need", never_waiting_for_more),
@@ -72,6 +73,9 @@ def probes(folder: Path) -> list[Condition]:
             12,
         ),
         Condition("tight targets", replace(tight, trace=made_up(60, 300, 900)), 1.2),
+        Condition(
+            "tight TTFT", replace(short, profile=on["32b-4x910b"], target=Target(0.8, 0.07)), 1.2
+        ),
         Condition("stepped", replace(short, profile=on["stepped"], target=Target(2, 0.12)), 6),
         hard["long prompts"],
         Condition("own targets", short, 6, every_twentieth={"tpot_ms": 22}),

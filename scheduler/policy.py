@@ -159,10 +159,13 @@ class Policy(Queues):
 
     def _situation(self, decoding: Collection[Job], start: float) -> Situation:
         settings = self.settings
+        targets = [settings.target_of(label) for label in self._present]
         return Situation(
             decoding, start, self.timeline.in_flight_time, self.demand, self._usage.prefill_share,
             self._arrival_gap,
-            ttft=min([settings.target_of(label).ttft for label in self._present]),
+            ttft=min([target.ttft for target in targets]),
+            tpot=min([target.tpot for target in targets]),
+            short_output=self._forecast.lengths.short,
             max_gap=min([settings.max_gap, *(settings.tenant(n).max_gap for n in self._present)]),
         )  # fmt: skip
 

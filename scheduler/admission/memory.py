@@ -20,12 +20,19 @@ class OutputLengths:
         # The first to finish are the shortest, so guesses stand in for those still running.
         self._sorted = list(range(TYPICAL_OUTPUT, 3 * TYPICAL_OUTPUT, 16))
         self._recent = deque(self._sorted)
+        self._finished = 0
 
     def finished(self, length: int) -> None:
+        self._finished += 1
         self._recent.append(length)
         insort(self._sorted, length)
         if len(self._recent) > HISTORY:
             self._sorted.remove(self._recent.popleft())
+
+    @property
+    def short(self) -> int:
+        """Nineteen answers in twenty are at least this long. It is 0 until so many have ended."""
+        return self._sorted[len(self._sorted) // 20] if self._finished >= 20 else 0
 
     def remaining(self, generated: int) -> int:
         first_longer = bisect_right(self._sorted, generated)

@@ -38,7 +38,9 @@ class Situation:
     prefill_share: float
     arrival_gap: float  # between the last two requests: after a lull, no other is expected soon
     ttft: float
+    tpot: float
     max_gap: float
+    short_output: int
 
     @property
     def has_targets(self) -> bool:
@@ -62,6 +64,13 @@ def _worthwhile(step: NextStep, demand: Demand) -> tuple[int, float]:
     """The least prefill that is worth a step, and that step's time."""
     wanted = int(min(step.efficient_chunk, demand.tokens or step.efficient_chunk))
     return wanted, step.time(wanted) + wanted * demand.attention_per_token
+
+
+def _needs_a_loan(step: NextStep, now: Situation) -> bool:
+    """The waiting prompts can all be on time, but not in the time that each token leaves over."""
+    left = now.ttft - now.demand.oldest_wait - step.plain
+    spare = 1 - step.plain / step.tokens_each / now.tpot
+    return AIM * left * spare < now.demand.prefill_time < left
 
 
 class Budget:
@@ -129,6 +138,8 @@ class Budget:
             own_targets=longest_wait <= AIM * now.ttft,
             # Background work leaves something in the bank for the prompts to come.
             aim=TPOT_AIM if demand.tokens else AIM,
+            repaid_by=now.short_output,
+            lends=_needs_a_loan(step, now),
         )
         return self._cost.safe(due - now.start + now.in_flight) - now.in_flight
 

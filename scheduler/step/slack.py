@@ -16,13 +16,16 @@ def next_token_due(
     catch_up: float,
     own_targets: bool,
     aim: float,
+    repaid_by: int = 0,
+    lends: bool = False,
 ) -> float:
     """The earliest time at which a decode needs its next token. Plain steps give one each `step`.
 
     Token k is due k gaps after the first, less what `aim` keeps in hand. A decode binds nobody if
     it missed its first token, or is further behind than `catch_up` seconds of plain steps would
     make up. Its own gap, if tighter than its tenant's, counts only with `own_targets`, and falls
-    back to the tenant's when it is lost.
+    back to the tenant's when it is lost. With `lends`, it gives up the time that plain steps would
+    make up by its token `repaid_by`, and is owed that time back.
     """
     due = math.inf
     for job in decoding:
@@ -33,8 +36,12 @@ def next_token_due(
         own, tenants = job.target.tpot, job.fallback.tpot
         for gap in (own, tenants) if own_targets and own < tenants else (max(own, tenants),):
             if step < gap < math.inf:
-                behind = start + step - first - job.generated * gap * TPOT_AIM
+                ahead = 0.0
+                if job.generated < repaid_by and (lends or job.lent):
+                    tokens = min(repaid_by, job.max_tokens or repaid_by) - job.generated
+                    ahead, job.lent = max(0.0, tokens * (gap * aim - step)), True
+                behind = start + step - first - job.generated * gap * TPOT_AIM - ahead
                 if behind * step <= (gap - step) * catch_up:
-                    due = min(due, first + job.generated * gap * aim)
+                    due = min(due, first + job.generated * gap * aim + ahead * lends)
                     break
     return due

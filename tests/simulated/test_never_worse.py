@@ -107,3 +107,10 @@ def test_asking_for_a_tighter_ttft_is_never_worse_than_not_asking():
     )
     assert sum(r.ttft <= 2 for r in asked) >= sum(r.ttft <= 2 for r in plain)
     assert np.median([r.ttft for r in asked]) <= np.median([r.ttft for r in plain])
+
+
+def test_a_decode_that_has_just_begun_lends_a_prompt_the_time_to_be_on_time():
+    rows = [(2 * i, 300 + 900 * (i % 4), 100) for i in range(20)]
+    rows += [(50, 500, 100), (50.03, 4700, 100)]
+    run = watch(trace(*rows), ours(slo={"ttft_ms": 500, "tpot_ms": 22}))
+    assert all(record.meets(Target(0.5, 0.022)) for record in run.records[-2:])
