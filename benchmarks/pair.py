@@ -1,6 +1,6 @@
 """Does a real prefill node hand its KV to a real decode node, with our scheduler on both?
 
-    python -m benchmarks.pair [--connector NixlConnector|ExampleConnector]
+    python -m benchmarks.pair [--connector ExampleConnector|NixlConnector]
 
 Both serve the test model on the CPU, on loopback. NixlConnector needs `pip install nixl`. Exits 1
 unless the decode node fetches every prompt, and writes the greedy text that one node writes alone.
@@ -22,6 +22,7 @@ from tests.support.deployments import SLO
 from tests.support.models import real_model
 from tests.support.serving import metric, wait_for
 
+CONNECTORS = ("ExampleConnector", "NixlConnector")
 BLOCK_SIZE = 32
 PROMPTS = [
     f"The {animal} lives in {place}. " + "It rains all day. " * days + f"The {animal} lives in"
@@ -57,12 +58,8 @@ def complete(url: str, prompt: str, tokens: int = 16, handover: Any = None) -> A
     return httpx.post(f"{url}/v1/completions", json=body, timeout=120).raise_for_status().json()
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument(
-        "--connector", choices=["NixlConnector", "ExampleConnector"], default="NixlConnector"
-    )
-    connector, folder = parser.parse_args().connector, Path(tempfile.mkdtemp())
+def hands_over(connector: str) -> bool:
+    folder = Path(tempfile.mkdtemp())
     with ExitStack() as stack, ThreadPoolExecutor() as pool:
         prefill, decode = pool.map(
             lambda role: stack.enter_context(node(role, connector, folder)).url,
@@ -84,7 +81,15 @@ def main() -> int:
     tokens = sum(answer["usage"]["prompt_tokens"] for answer in answers)
     print(f"{connector}: the decode node fetched {fetched:.0f} of {tokens} prompt tokens.")
     print(f"{same} of {len(PROMPTS)} answers are those of one node alone, such as {texts[0]!r}.")
-    return int(same < len(PROMPTS) or fetched < tokens - len(PROMPTS) * BLOCK_SIZE)
+    return same == len(PROMPTS) and fetched >= tokens - len(PROMPTS) * BLOCK_SIZE
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--connector", choices=CONNECTORS, help="default: each in turn")
+    chosen = parser.parse_args().connector
+    results = [hands_over(connector) for connector in ([chosen] if chosen else CONNECTORS)]
+    return int(not all(results))
 
 
 if __name__ == "__main__":

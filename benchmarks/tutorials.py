@@ -6,7 +6,7 @@
 TUTORIALS is vllm-ascend's `docs/source/tutorials/models`, and CONFIGS is aiconfigurator's
 `model_configs`. The first command runs `check`. The second also has the real NPU platform build
 each line's config, with and without the `slo`, and compares them. Exits 1 if we change a line's
-own options, or refuse it for a reason that is not a second scheduler.
+own options, or refuse it for a reason that is not in TRUE_REASONS.
 """
 
 import argparse
@@ -47,7 +47,6 @@ MODELS = {
     "Kimi-K3": "moonshotai--Kimi-K3",
     "MiniMax-M2": "MiniMaxAI--MiniMax-M2.7",
     "MiniMax-M3": "nvidia--MiniMax-M3-NVFP4",
-    "Minitron": "nemotron:NemotronForCausalLM",
     "Mixtral": "mistralai--Mixtral-8x7B-v0.1",
     "Qwen-VL-Dense": "Qwen--Qwen3-VL-8B-Instruct",
     "Qwen3-235B": "Qwen--Qwen3-235B-A22B",
@@ -72,7 +71,11 @@ MODELS = {
 # These need the author's machine or the model's tokenizer, and no launch rule reads them.
 LEFT_OUT = {"--host", "--port", "--allowed-local-media-path", "--profiler-config"}
 LEFT_OUT |= {"--tokenizer", "--chat-template", "--reasoning-parser"}
-INTACT, REFUSED, NO_CONFIG = "resolves intact", "refused: a second scheduler", "no public config"
+TRUE_REASONS = {
+    "each select a scheduler": "a second scheduler",
+    "cannot split the images": "an image must be read in one step",
+}
+INTACT, NO_CONFIG = "resolves intact", "no public config"
 BROKEN = "does not resolve without the slo either"
 
 
@@ -182,8 +185,9 @@ def judge(line: Line, model: Path, on_npu: bool) -> tuple[str, str]:
     """The outcome, and its details."""
     ours = line.with_json("--additional-config", SLO).words
     if errors := check_line([str(model), *ours], Device.NPU)["errors"]:
-        if all("each select a scheduler" in error for error in errors):
-            return REFUSED, ""
+        for words, reason in TRUE_REASONS.items():
+            if all(words in error for error in errors):
+                return f"refused: {reason}", ""
         if check_line([str(model), *line.words], Device.NPU)["errors"]:
             return BROKEN, errors[0]
         return "REFUSED BY US", errors[0]

@@ -1,7 +1,13 @@
 """Adding our keys to a line that vllm-ascend starts: what it keeps, and what runs beneath ours."""
 
+import json
+import re
+import shlex
+from pathlib import Path
+
 import pytest
 import torch
+import yaml
 
 from ascend_serving.bench.run import Outcome
 from ascend_serving.cli.check import check_line
@@ -13,6 +19,15 @@ from tests.npu.stack import IS_0_23, configure
 from tests.support.deployments import DEPLOYMENTS, SLO, node, options, write_experts
 from tests.support.harness import MODES, Watched, ours, trace
 from tests.support.launch_lines import ON, line
+
+
+def recipes():
+    """Each `serve` line of the page, after its model, with its launch file's keys in place."""
+    page = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
+    keys = json.dumps(yaml.safe_load(re.search("```yaml(.*?)```", page, re.S)[1]))
+    lines = re.findall(r"^ascend-serving serve \S+(.*?)\n(?=\S|\n)", page, re.S | re.M)
+    lines = [shlex.split(line.replace("\\\n", "")) for line in lines if "--emulate" not in line]
+    return [[keys if word == "@serving.yaml" else word for word in words] for words in lines]
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +45,15 @@ def test_an_slo_leaves_a_deployments_own_options_as_they_were(experts, case):
     assert checked["warnings"] == launch_of(config).warnings
     for words, warning in zip(case.warns, checked["warnings"], strict=True):
         assert words in warning
+
+
+@pytest.mark.parametrize("words", recipes())
+def test_the_recipes_start_our_scheduler_with_no_warning(experts, words):
+    if IS_0_23 and any("per_batch_size" in word for word in words):
+        pytest.skip("vLLM 0.23 has no table of draft lengths")
+    config = configure(experts, words)
+    assert config.scheduler_config.scheduler_cls == OUR_SCHEDULER
+    assert launch_of(config).warnings == []
 
 
 def test_a_decode_node_takes_the_recompute_scheduler_or_ours(experts):
@@ -55,7 +79,7 @@ def test_keys_that_vllm_ascend_has_removed_do_not_stop_an_old_line(qwen):
         "enable_graph_mode": True,
         "chunk_size": 512,
         "weight_prefetch_config": {"enabled": False},
-        "profiling_chunk_config": {"enabled": False},
+        "multistream_overlap_gate": False,
         "ascend_compilation_config": {"fuse_allreduce_rms": False, "fuse_norm_quant": False},
     }
     config = configure(qwen, line(SLO | old, 4096))

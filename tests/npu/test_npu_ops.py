@@ -89,6 +89,7 @@ def vendor_ops_on_the_cpu(config):
 
         with set_current_vllm_config(config):
             set_weight_prefetch_method(get_ascend_config().weight_prefetch_config)
+    if hasattr(custom, "_maybe_chunk_residual_impl"):
         library.impl("maybe_chunk_residual", custom._maybe_chunk_residual_impl, "CPU")
     library.impl("npu_rotary_embedding", custom.rope_forward_oot, "CPU")
     yield

@@ -3,14 +3,17 @@
 import json
 import shutil
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 
 import httpx
 import pytest
 
 from ascend_serving.cli.main import main
-from tests.support.model_kinds import write_kind
+from tests.support.deployments import SLO
+from tests.support.model_kinds import KINDS, write_kind
 from tests.support.models import real_model, write_config
 from tests.support.serving import metric, serving
 
@@ -69,6 +72,22 @@ def plain(tmp_path_factory):
     }
     with emulated(folder, flags, overlapped=False) as url:
         yield url, folder
+
+
+@pytest.fixture
+def decode_node(tmp_path):
+    """A hybrid model whose drafts have several lengths, under our scheduler with a target."""
+    text = KINDS["qwen3.5"]["text_config"] | {"vocab_size": 49152, "mtp_num_hidden_layers": 1}
+    write_kind(tmp_path, "qwen3.5", text_config=text)
+    lengths = {"num_speculative_tokens_per_batch_size": [[1, 2, 3], [3, 256, 1]]}
+    flags = {
+        "--language-model-only": None,
+        "--speculative-config": speculation("mtp", [0.8, 0.6, 0.4]) | lengths,
+        "--kv-transfer-config": {"kv_connector": "NixlConnector", "kv_role": "kv_consumer"},
+        "--additional-config": SLO,
+    }
+    with emulated(tmp_path, flags, floor_ms=3, draft_ms=0.2, transfer_us=50) as url:
+        yield url
 
 
 @pytest.fixture(params=["two_ranks", "plain"])
@@ -139,19 +158,37 @@ def test_a_remote_prompt_is_fetched_and_not_computed(two_ranks):
     assert metric(url, "vllm:external_prefix_cache_hits_total") == len(prompt)
 
 
+def test_a_decode_node_serves_more_remote_prompts_than_its_memory_holds(decode_node):
+    def fetch_and_decode(number):
+        handed = {"do_remote_prefill": True}
+        prompt = [1000 + number] * 160
+        return complete(decode_node, prompt, max_tokens=100, kv_transfer_params=handed)
+
+    with ThreadPoolExecutor(24) as pool:
+        answers = list(pool.map(fetch_and_decode, range(24)))
+    assert [answer["usage"]["completion_tokens"] for answer in answers] == [100] * 24
+    assert all((SENTENCE * 20).startswith(answer["choices"][0]["text"]) for answer in answers)
+    assert metric(decode_node, "vllm:external_prefix_cache_hits_total") == 24 * 160
+    drafts = metric(decode_node, "vllm:spec_decode_num_drafts_total")
+    assert 0 < drafts <= metric(decode_node, "vllm:spec_decode_num_draft_tokens_total") < 3 * drafts
+
+
 def test_one_ranks_prefill_holds_up_the_others_decodes(two_ranks):
     """A decode alone takes 5 ms. The bound is a lower one, so a slow machine cannot fail it."""
     url, _ = two_ranks
 
-    def steps():
-        return httpx.get(f"{url}/v1/ascend_serving/steps").json()
+    def longest_gap():
+        body = {"prompt": "Hello there", "max_tokens": 120, "stream": True}
+        options = {"json": body, "headers": {"X-data-parallel-rank": "0"}, "timeout": 120}
+        with httpx.stream("POST", f"{url}/v1/completions", **options) as answer:
+            times = [time.monotonic() for line in answer.iter_lines() if line]
+        return max(later - earlier for earlier, later in pairwise(times))
 
-    assert steps()["overlapped"] and steps()["kv_tokens"] == PROFILE["kv_tokens"]
+    engine = httpx.get(f"{url}/v1/ascend_serving/steps").json()
+    assert engine["overlapped"] and engine["kv_tokens"] == PROFILE["kv_tokens"]
     with ThreadPoolExecutor() as pool:
-        decoding = pool.submit(complete, url, rank=0, max_tokens=120)
+        decoding = pool.submit(longest_gap)
         first = 1000
         while not decoding.done():
             complete(url, [first := first + 1] * 20, rank=1, max_tokens=1)
-    assert decoding.result()["usage"]["completion_tokens"] == 120
-    decodes = [step["seconds"] for step in steps()["steps"][-60:] if not step["prefill"]]
-    assert max(decodes) > 0.25
+    assert decoding.result() > 0.2

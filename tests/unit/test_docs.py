@@ -31,8 +31,8 @@ def blocks(language):
 def launch_lines():
     for block in blocks("bash"):
         for command in re.split(r"\n(?=\S)", block.replace("\\\n", "")):
-            # The walk-through's lines need its files, and its own test runs them.
-            if re.match("ascend-serving (serve|check) (?!.*@serving.yaml)", command):
+            # These need their page's launch file. The walk-through's test and tests/npu run them.
+            if re.match("ascend-serving (serve|check) (?!.*@serving.yaml)", command, re.S):
                 words = shlex.split(command.replace("--device npu", ""), comments=True)
                 yield words[3:]
     for block in blocks("yaml"):
