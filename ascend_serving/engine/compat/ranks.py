@@ -10,21 +10,22 @@ END_OF_TURN = Symbol(f"{_ENGINE}._has_global_unfinished_reqs(self, local_unfinis
 TURN = Symbol(f"{_ENGINE}.step_counter")
 _SYNC_INTERVAL = Symbol("vllm.config:ParallelConfig.dp_sync_interval", optional=True)
 _FAULT_TOLERANCE = Symbol("vllm.config:ParallelConfig.enable_fault_tolerance", optional=True)
-# Its constructor's helper sets `dp_group` and `dp_store`.
+# This sets the engine's `dp_group` and `dp_store`.
 JOIN = Symbol(f"{_ENGINE}._init_data_parallel(self, vllm_config)")
 
 
-def around_each_turn(before: Callable[[Any], None], after: Callable[[Any], None]) -> None:
-    """Both get the engine, at the end of a turn with a real batch or a dummy one.
+def after_each_turn(start: Callable[[Any], Callable[[], None]]) -> None:
+    """`start` gets the engine before vLLM's first all-reduce, and returns what to call.
 
-    All ranks have the same number of such turns, whether they are idle, pausing or asleep: vLLM
-    counts on that for its own all-reduce, which runs between `before` and `after`.
+    A turn has a real batch or a dummy one. All ranks have the same number of turns, whether they
+    are idle, pausing or asleep: vLLM counts on that for its own all-reduce.
     """
 
     def end_of_turn(original: Callable[..., bool], core: Any, *args: Any, **kwargs: Any) -> bool:
-        before(core)
+        if not hasattr(core, "ascend_serving_end_turn"):
+            core.ascend_serving_end_turn = start(core)
         unfinished = original(core, *args, **kwargs)
-        after(core)
+        core.ascend_serving_end_turn()
         return unfinished
 
     END_OF_TURN.wrap(end_of_turn)

@@ -18,7 +18,6 @@ from ascend_serving.scheduler.ranks.policy import RankPolicy
 from ascend_serving.scheduler.ranks.report import Report
 
 logger = init_logger("vllm.ascend_serving")
-_ATTRIBUTE = "ascend_serving_exchange"
 _REPORT_BYTES = 256
 # Ranks whose reports have different fields sign different rolls.
 _ROLL = f"ascend_serving/{Report()!r}"
@@ -68,11 +67,6 @@ class Exchange:
         return [self._decoder.decode(row[1 : 1 + int(row[0])].data) for row in rows.numpy()]
 
 
-def _sign(core: Any) -> None:
-    if not hasattr(core, _ATTRIBUTE):
-        setattr(core, _ATTRIBUTE, Exchange(core))
-
-
 @functools.cache
 def install() -> None:
-    ranks.around_each_turn(_sign, lambda core: getattr(core, _ATTRIBUTE).end_turn())
+    ranks.after_each_turn(lambda core: Exchange(core).end_turn)
