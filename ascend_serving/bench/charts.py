@@ -29,7 +29,7 @@ _STYLE = {
     "font.size": 10,
     "svg.fonttype": "none",
 }
-_LATENCIES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "itl_ms": "token gap"}
+_LATENCIES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "itl_ms": "Token gap"}
 
 
 def symbol(index: int) -> tuple[str, str]:
@@ -83,6 +83,8 @@ def load_charts(series: Series) -> Iterator[tuple[str, str]]:
     if any(run.rate and run.attainment is not None for runs in series.values() for run in runs):
         _attainment(ax := _axes(), series)
         yield f"Requests within target. The dotted line is {SHARE:.0%}.", _svg(ax)
+    if not any(run.tpot_ms for runs in series.values() for run in runs):
+        return  # a prefill node
     ax = _axes()
     for index, runs in enumerate(series.values()):
         points = [(run.tpot_ms.p95, run.output_tokens_per_s) for run in runs if run.tpot_ms]

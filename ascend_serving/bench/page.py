@@ -1,5 +1,6 @@
 """One self-contained HTML page that compares runs, and opens with what they show."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
@@ -26,12 +27,13 @@ table { border-collapse: collapse; width: 100%; font-size: 14px;
 th, td { padding: .25em .4em; border-bottom: 1px solid #e4e4e4; text-align: right }
 thead th { vertical-align: bottom; font-weight: 400; color: #555 }
 tr > :first-child { text-align: left } td { white-space: nowrap }
-tbody th { font-weight: 400; overflow-wrap: anywhere }
+tbody th { font-weight: 400; overflow-wrap: anywhere; min-width: 4.6em }
 tbody th[colspan] { font-weight: 600; background: #f6f6f6 }
 figure { margin: 0 } figcaption { font-size: 14px; color: #444 } svg { width: 100%; height: auto }
+code { display: inline-block; font-size: .9em }
 .key { margin-right: 1.2em; display: inline-block; overflow-wrap: anywhere }
 pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #f6f6f6; padding: .8em }
-@media (max-width: 560px) { table { font-size: 11px } th, td { padding: .3em .15em }
+@media (max-width: 560px) { table { font-size: 11px } th, td { padding: .3em .25em }
   .verdict p:first-child { font-size: 1.05em } }
 """
 # A group's heading, which is HTML, and its rows: a name, and figures by column.
@@ -62,7 +64,7 @@ def render_plans(plans: Sequence[Plan], told: Sequence[Plan], reports: Sequence[
 def render_splits(splits: Splits, reports: Sequence[Report]) -> str:
     """`reports` are runs on the best split."""
     best = splits.best
-    body = _verdict([splits.verdict, best.verdict, f"For {best.heading}."])
+    body = _verdict([best.verdict, splits.verdict, f"For {best.heading}."])
     body += "<h2>What the cards hold in all, with each split</h2>"
     return _page("plan", body + _table("split", {"": splits.rows()}) + _details([best], reports))
 
@@ -70,7 +72,7 @@ def render_splits(splits: Splits, reports: Sequence[Report]) -> str:
 def _details(told: Sequence[Plan], reports: Sequence[Report]) -> str:
     body = ""
     for plan in (plan for plan in told if plan.ours or plan.vllm):
-        notes = "".join(f"<li>{escape(note)}" for note in plan.notes())
+        notes = "".join(f"<li>{_prose(note)}" for note in plan.notes())
         body += f"<h2>{escape(plan.heading)}</h2>"
         body += _grid([_table("", {"": tables.side_by_side(plan)}), f"<ul>{notes}</ul>"], "tables")
         body += f"<pre>{escape(plan.launch_line)}</pre>" if plan.launch_line else ""
@@ -93,8 +95,13 @@ def _page(kind: str, body: str) -> str:
 
 
 def _verdict(sentences: Iterable[str]) -> str:
-    paragraphs = "".join(f"<p>{escape(sentence)}</p>" for sentence in sentences)
+    paragraphs = "".join(f"<p>{_prose(sentence)}</p>" for sentence in sentences)
     return f'<div class="verdict">{paragraphs}</div>'
+
+
+def _prose(text: str) -> str:
+    """A browser would break a flag at any of its hyphens."""
+    return re.sub(r"(?<!\S)--[a-z][\w-]*(?: \d+)?", r"<code>\g<0></code>", escape(text))
 
 
 def _runs(series: Series, note: str = "") -> str:

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from ascend_serving.bench.planning.result import Plan, Splits
 from ascend_serving.bench.report import ClassReport, Latency, Report
-from ascend_serving.bench.verdict import counted, describe_target, seconds
+from ascend_serving.bench.verdict import describe_target, seconds
 
 SENT = "requests/s sent"
 _PERCENTILES = ("p50", "p90", "p99")
@@ -130,7 +130,6 @@ def plans_as_text(plans: Sequence[Plan], told: Sequence[Plan]) -> Iterator[Rende
 
 
 def splits_as_text(splits: Splits) -> Iterator[RenderableType]:
-    yield Text(splits.verdict, style="bold")
-    yield from plans_as_text([splits.best], [splits.best])
-    yield Text(f"What {counted(splits.cards, 'card')} hold in all, with each split:")
-    yield _table("split", splits.rows())
+    verdict, *details = plans_as_text([splits.best], [splits.best])
+    yield from (verdict, Text(splits.verdict + "\n"), _table("split", splits.rows()), Text())
+    yield from details

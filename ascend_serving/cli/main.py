@@ -1,6 +1,7 @@
 """Dispatch to a command. Only the chosen one is imported, so `--help` answers at once."""
 
 import argparse
+import io
 import sys
 from importlib import import_module, metadata
 
@@ -19,7 +20,8 @@ COMMANDS = {
 
 
 def main(argv: list[str] | None = None) -> int:
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(
         prog="ascend-serving",

@@ -65,7 +65,7 @@ def simulated(capsys, flags=""):
     return report
 
 
-def test_simulate_times_the_deployment_that_the_flags_of_serve_describe(capsys):
+def test_simulate_times_the_deployment_that_the_flags_of_serve_describe(capsys, tmp_path):
     plain = simulated(capsys)
     dense = simulated(capsys, "--data-parallel-size 4")
     experts = simulated(capsys, "-dp 4 --data-parallel-size-local 2 --enable-expert-parallel")
@@ -75,7 +75,8 @@ def test_simulate_times_the_deployment_that_the_flags_of_serve_describe(capsys):
 
     drafts = flag("speculative-config", method="mtp", num_speculative_tokens=3)
     assert simulated(capsys, drafts)["tpot_ms"]["p50"] < 0.7 * plain["tpot_ms"]["p50"]
-    assert simulated(capsys, node("kv_producer"))["tpot_ms"] is None
+    assert simulated(capsys, f"--html {tmp_path}/page" + node("kv_producer"))["tpot_ms"] is None
+    assert "TPOT p" not in (tmp_path / "page").read_text()
     assert simulated(capsys, node("kv_consumer"))["ttft_ms"]["p90"] < plain["ttft_ms"]["p90"] / 3
 
 

@@ -219,7 +219,7 @@ def test_cards_are_split_in_every_way_that_fits(capsys, tmp_path):
     assert sizes == [(2, 1), (1, 2)]
     best = result["splits"]["best"]
     assert best["rate_per_replica"] == max(plan["rate_per_replica"] for plan in result["plans"])
-    assert "The best split of 2 cards" in page.read_text().partition("<table")[0]
+    assert "Our best split of 2 cards" in page.read_text().partition("<table")[0]
     line = result["plans"][1]["launch_line"]
     assert "--data-parallel-size 2 --enable-expert-parallel" in line
     assert check_line(shlex.split(line)[2:], Device.NPU)["errors"] == []

@@ -253,6 +253,7 @@ class Plan:
             "worst_wait_s": capacity.worst_wait,
             "replicas": capacity.replicas_for(self.rate),
             "cards": self.cards(capacity),
+            **capacity.profile.model_dump(include=_PARALLELISM),
             **capacity.options,
         }
 
@@ -282,8 +283,9 @@ class Splits:
             )
         replicas = counted(self.cards // cards_of(ours.profile), "replica")
         return (
-            f"The best split of {counted(self.cards, 'card')} is {replicas} with "
-            f"{parallelism(ours.profile)}. It holds {ours.rate_on(self.cards):.3g} requests/s."
+            f"Our best split of {counted(self.cards, 'card')} is {replicas} with "
+            f"{parallelism(ours.profile)}. "
+            f"It holds {ours.rate_on(self.cards):.3g} requests/s in all."
         )
 
     def rows(self) -> list[tuple[str, dict[str, str]]]:
@@ -307,6 +309,6 @@ class Splits:
         best = self.best
         return {
             "cards": self.cards,
-            "verdict": f"{self.verdict} {best.verdict}",
+            "verdict": f"{best.verdict} {self.verdict}",
             "best": best.as_json(),
         }
