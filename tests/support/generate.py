@@ -66,6 +66,7 @@ def run(model, mode, work="greedy", draft_lengths=(), **options):
 
     engine.scheduler.schedule = watched
     try:
+        engine.execute_dummy_batch()  # as a health check or an idle data-parallel rank does
         result = greedy(llm) if work == "greedy" else getattr(sampled_requests, work)(llm)
     finally:
         engine.shutdown()

@@ -50,7 +50,8 @@ class BatchBuilder(AttentionMetadataBuilder):
         fast_build: bool = False,
     ) -> Batch:
         common = common_attn_metadata
-        slots = common.slot_mapping[: common.num_actual_tokens]
+        # A dummy run's tokens have slot -1. They go to block 0, which no request owns.
+        slots = common.slot_mapping[: common.num_actual_tokens].clamp(min=0)
         return Batch(slots, self.kv_cache_spec.block_size, common, {})
 
 
