@@ -40,7 +40,7 @@ NGRAM = {
 CROWDED = {
     "batched": {"mode": "whole"},
     "preempting": {"mode": "preempting"},
-    "speculating": {"mode": "preempting", "speculative_config": NGRAM},
+    "speculating": {"mode": "preempting", "speculative_config": NGRAM, "draft_lengths": [3]},
 }
 
 
@@ -52,13 +52,15 @@ def greedy(family, mode, **options):
 # In bf16 the least difference in arithmetic soon changes a token.
 SAMPLED = {"model": "wordy", "tokenizer": "real", "dtype": "bfloat16"}
 EVERY_MODE = {
-    # The real model is slow. Its job with drafts runs it with an slo.
-    **{f"real {mode}": greedy("real", mode) for mode in ("whole", "preempting")},
+    # The real model is slow. Its job with drafts runs it in plain chunks.
+    **{f"real {mode}": greedy("real", mode) for mode in ("whole", "slo", "preempting")},
     **{f"{family} {mode}": greedy(family, mode) for family in TINY for mode in MODES},
 }
 JOBS = {
     **EVERY_MODE,
-    "real drafts": greedy("real", "slo", speculative_config=NGRAM, draft_lengths=[3, 0, 1, 3, 2]),
+    "real drafts": greedy(
+        "real", "chunked", speculative_config=NGRAM, draft_lengths=[3, 0, 1, 3, 2]
+    ),
     "ops off": greedy("Qwen3", "chunked", environment={"ASCEND_SERVING_OPS": "off"}),
     "old keywords": greedy("Qwen2", "chunked", **OLD_KEYWORDS),
     "alone": SAMPLED | {"mode": "whole", "work": "alone"},
