@@ -43,7 +43,7 @@ def as_reported(body: bytes, computed: Usage, reports_cached: bool) -> Usage:
         counts = _Answer.model_validate_json(last.removeprefix(b"data:")).usage
     except ValidationError:
         return computed
-    cached = counts.prompt_tokens_details and counts.prompt_tokens_details.cached_tokens
+    cached = (counts.prompt_tokens_details or _Details()).cached_tokens
     if cached is None:
         cached = 0 if reports_cached else min(computed.cached, counts.prompt_tokens)
     return Usage(counts.prompt_tokens, cached, counts.completion_tokens or 0)

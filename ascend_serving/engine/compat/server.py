@@ -33,6 +33,7 @@ SET_UP_ENVIRONMENT = Symbol(
     "vllm.entrypoints.serve.utils.api_utils:cli_env_setup()",
 )
 CONFIGURE_LOGGING = Symbol("vllm.logger:configure_logging_from_args(args)", optional=True)
+LOAD_PLUGINS = Symbol("vllm.plugins:load_general_plugins()")
 HTTP_STARTUP = Symbol("uvicorn:Server.startup(self, ...)")
 HTTP_SIGNAL = Symbol("uvicorn:Server.handle_exit(self, ...)")
 HTTP_SHUTDOWN = Symbol("uvicorn:Server.shutdown(self, ...)")
@@ -120,6 +121,21 @@ def configure_logging(args: Any) -> None:
     """Apply the flags for logging, as `vllm serve` does where it has them."""
     if CONFIGURE_LOGGING.exists:
         CONFIGURE_LOGGING.get()(args)
+
+
+class LoadsPlugins(str):
+    """A string that loads the plugins in each process that unpickles it.
+
+    A spawned API process would read its arguments before it loads them, and so without our hooks.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _after_loading_plugins, (str(self),)
+
+
+def _after_loading_plugins(text: str) -> LoadsPlugins:
+    LOAD_PLUGINS.get()()
+    return LoadsPlugins(text)
 
 
 @cache
