@@ -1,7 +1,6 @@
 """A replica's data-parallel ranks: how many the line and the profile give, and how they run."""
 
 import argparse
-import copy
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -63,10 +62,10 @@ def one_rank(line: argparse.Namespace, profile: Profile) -> Replica:
     """The engine that each of the line's ranks runs."""
     if max(line.decode_context_parallel_size, line.prefill_context_parallel_size) > 1:
         raise UserError("A profile cannot time context parallelism. Take it out, or use replay.")
-    line = copy.copy(line)
-    for name in vars(line):
-        if name.startswith(_BETWEEN_RANKS) and hasattr(AsyncEngineArgs, name):
-            setattr(line, name, getattr(AsyncEngineArgs, name))
+    joining = [name for name in vars(line) if name.startswith(_BETWEEN_RANKS)]
+    line = argparse.Namespace(
+        **vars(line) | {name: getattr(AsyncEngineArgs, name, None) for name in joining}
+    )
     try:
         return make_replica(line, profile)
     except UserError:

@@ -19,6 +19,7 @@ from ascend_serving.cli.flags import (
 )
 from ascend_serving.cli.quick_check import refuse_flags_quickly
 from ascend_serving.cli.simulate import DEFAULT_PROFILE, split_traces
+from ascend_serving.config.model_source import require_folder
 from ascend_serving.errors import UserError
 
 if TYPE_CHECKING:
@@ -81,7 +82,8 @@ def run(argv: list[str]) -> int:
     from ascend_serving.bench.estimate.card import read_card
     from ascend_serving.bench.profile import read_profile
 
-    card = options.card and read_card(options.card)
+    if card := options.card and read_card(options.card):
+        require_folder(options.model)
     profiles = [read_profile(name) for name in options.profile or [DEFAULT_PROFILE]]
     trace = workload.load_trace(names, options, _SYNTHETIC_REQUESTS)
     _require_enough(trace, options)

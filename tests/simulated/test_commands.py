@@ -101,6 +101,7 @@ def test_offline_a_folder_is_read_and_an_uncached_name_is_refused(qwen, monkeypa
         ("simulate --requests 2 -dp 2 -ep --against static", "Take static out"),
         ("simulate --max-num-seqs=-1", "max_num_seqs"),
         ("plan --profile 32b-4x910b --cards 2", "takes 4 cards"),
+        ("plan --model /no/model --card 910b --cards 2", "no such folder"),
         ("plan --requests 3", "at least 20 requests"),
         ("plan --ttft-mss 3", "Did you mean --ttft-ms?"),
     ],
