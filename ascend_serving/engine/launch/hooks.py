@@ -128,7 +128,7 @@ def _from_cli_args(
     wanted = _concerns_us(args) or has_tenant_keys() or request_log_path() or watches_npu
     args.has_middleware = middleware is not None and bool(wanted)
     if middleware is not None and wanted and MIDDLEWARE not in middleware:
-        namespace.middleware = [*middleware, MIDDLEWARE]
+        namespace.middleware = [*middleware, server.LoadsPlugins(MIDDLEWARE)]
         # SIGHUP asks the API process to reload. Every other process inherits this, and survives it.
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGHUP, signal.SIG_IGN)
