@@ -57,7 +57,7 @@ class KVCacheAnswers:
 
 def join_ranks(parallel: Any) -> Any:
     """A process group of the data-parallel ranks, apart from the engine's own."""
-    from torch.distributed import PrefixStore, default_pg_timeout
+    from torch.distributed import PrefixStore, default_pg_timeout  # type: ignore[attr-defined]
 
     if not (port := getattr(parallel, _SHARED_STORE_PORT.name)):
         return parallel.stateless_init_dp_group()
