@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ascend_serving.engine.cpu.standalone.ngram import propose
+from ascend_serving.engine.cpu.ngram import propose
 
 
 def by_definition(tokens, shortest, longest, count):

@@ -49,6 +49,10 @@ V1_NAMED_LOGPROBS = V1Symbol(
 V1_RANDOM_SAMPLE = V1Symbol(
     "vllm.v1.sample.ops.topk_topp_sampler:random_sample(probs, generators, use_fp64_gumbel)"
 )
+V1_LOOK_UP = V1Symbol(
+    "vllm.v1.spec_decode.ngram_proposer:NgramProposer.batch_propose"
+    "(self, num_requests, valid_ngram_requests, num_tokens_no_spec, token_ids_cpu, ...)"
+)
 V1_NO_TOKEN = V1Symbol(f"{_V1_DRAFTS}:PLACEHOLDER_TOKEN_ID")
 V1_PER_DRAFT = V1Symbol(
     f"{_V1_DRAFTS}:expand_batch_to_tokens(x, cu_num_tokens, num_tokens, replace_from, replace_to)"

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from vllm.v1.outputs import DraftTokenIds
 
 from ascend_serving.engine.compat import cpu
-from ascend_serving.engine.cpu.standalone.ngram import propose
+from ascend_serving.engine.cpu.ngram import propose
 
 StandaloneRunner: Any = cpu.STANDALONE_RUNNER.get()
 

@@ -1,4 +1,4 @@
-"""The verification of drafts, in PyTorch."""
+"""The look-up of drafts in NumPy, and their verification in PyTorch."""
 
 from typing import Any
 
@@ -6,6 +6,18 @@ import torch
 from torch import Tensor
 
 from ascend_serving.engine.compat import cpu
+from ascend_serving.engine.cpu.ngram import propose
+
+
+def look_up_drafts(
+    proposer: Any, rows: int, decoding: list[int], lengths: Any, tokens: Any, k: int | None = None
+) -> list[list[int]]:
+    """vLLM's own uses Numba, which compiles at each start and resets torch's number of threads."""
+    drafts: list[list[int]] = [[] for _ in range(rows)]
+    for row in decoding:
+        count = min(proposer.k if k is None else k, proposer.max_model_len - lengths[row])
+        drafts[row] = propose(tokens[row, : lengths[row]], proposer.min_n, proposer.max_n, count)
+    return drafts
 
 
 def _moved_back(generator: torch.Generator, positions: int) -> torch.Generator:

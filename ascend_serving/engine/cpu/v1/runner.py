@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ascend_serving.engine.compat import cpu
 from ascend_serving.engine.cpu.sampling import SCORED_AT_ONCE, generator_at
-from ascend_serving.engine.cpu.v1.drafts import per_draft, verify_drafts
+from ascend_serving.engine.cpu.v1.drafts import look_up_drafts, per_draft, verify_drafts
 
 
 def install() -> None:
@@ -17,6 +17,7 @@ def install() -> None:
     cpu.V1_SAMPLE.wrap(_sample)
     cpu.V1_PROPOSE.wrap(_propose_drafts)
     cpu.V1_SCORE_PROMPTS.wrap(_score_prompts)
+    cpu.V1_LOOK_UP.replace(look_up_drafts)
     cpu.V1_PER_DRAFT.replace(per_draft)
     cpu.V1_VERIFY_DRAFTS.replace(verify_drafts)
 
