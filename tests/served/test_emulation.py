@@ -149,6 +149,7 @@ def test_the_connector_stores_kv_and_finds_it_again(plain):
     assert metric(url, "vllm:external_prefix_cache_hits_total") == 96
 
 
+@pytest.mark.each_vllm
 def test_a_remote_prompt_is_fetched_and_not_computed(two_ranks):
     url, _ = two_ranks
     prompt = list(range(700, 900))
@@ -173,6 +174,7 @@ def test_a_decode_node_serves_more_remote_prompts_than_its_memory_holds(decode_n
     assert 0 < drafts <= metric(decode_node, "vllm:spec_decode_num_draft_tokens_total") < 3 * drafts
 
 
+@pytest.mark.each_vllm
 def test_one_ranks_prefill_holds_up_the_others_decodes(two_ranks):
     """A decode alone takes 5 ms. The bound is a lower one, so a slow machine cannot fail it."""
     url, _ = two_ranks
