@@ -96,8 +96,14 @@ def test_the_oldest_graph_key_starts_without_any_of_ours(qwen):
 
 @pytest.mark.skipif(IS_0_23, reason="vllm-ascend 0.23 ignores the keys that it does not know")
 def test_a_typo_in_vllm_ascends_key_is_still_refused_by_name(qwen):
-    with pytest.raises(LaunchError, match="enable_cpu_bindng"):
+    with pytest.raises(LaunchError, match="vllm-ascend has no key enable_cpu_bindng"):
         configure(qwen, line(SLO | {"enable_cpu_bindng": ON}, 4096))
+
+
+def test_a_typo_in_one_of_vllms_own_keys_is_not_blamed_on_vllm_ascend(qwen):
+    drafts = '--speculative-config {"method":"ngram","num_speculative_tokens":2,"lookup":4}'
+    with pytest.raises(LaunchError, match="SpeculativeConfig has no key lookup"):
+        configure(qwen, line(SLO, 4096, flags=drafts))
 
 
 @pytest.mark.parametrize("mode", MODES)

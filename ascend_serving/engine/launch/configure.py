@@ -46,11 +46,14 @@ def configure(args: Any, usage_context: Any, create_config: Callable[[Any], Any]
 
 
 def _unknown_keys(error: Exception) -> list[str]:
-    faults = error.errors() if isinstance(error, ValidationError) else []
+    if not isinstance(error, ValidationError):
+        return []
+    # vllm-ascend reads its keys while the whole config is validated, and vLLM its sections before.
+    owner = "vllm-ascend" if error.title == "VllmConfig" else f"vLLM's {error.title}"
     return [
-        f"This version of vllm-ascend has no key {'.'.join(map(str, fault['loc']))}. Correct it in "
-        "--additional-config, or remove it."
-        for fault in faults
+        f"This version of {owner} has no key {'.'.join(map(str, fault['loc']))}. "
+        "Correct it, or remove it."
+        for fault in error.errors()
         if fault["type"] == "unexpected_keyword_argument"
     ]
 
