@@ -9,7 +9,6 @@ The folder holds azure2023_conv.csv and azure2023_code.csv. Exits 1 if a target 
 import argparse
 import gc
 import json
-import math
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -29,7 +28,8 @@ from tests.support.ranks import LOCKSTEP
 
 INTERVAL = "prefill_schedule_interval"
 TARGET, SHARE = Target(3, 0.07), 0.9
-LOADS = (0.5, 1, 2)  # times vLLM's capacity
+# Times vLLM's capacity, and how many times over the trace runs.
+LOADS = ((0.5, 1), (1, 1), (2, 1), (2, 2))
 # On Azure conv, our capacity over vLLM's with its best interval, and with none.
 OVER_CADENCE, OVER_PLAIN = 1.15, 2
 SLO = {"ttft_ms": TARGET.ttft * 1e3, "tpot_ms": TARGET.tpot * 1e3}
@@ -104,9 +104,8 @@ def loads(once: Workload) -> bool:
     say(once, f"vLLM's capacity is {base:.2f}/s, with {' '.join(tuning.flags(best))}")
     at_2048 = [{BUDGET: 2048}, best | {BUDGET: 2048}]
     held = True
-    for factor in LOADS:
-        # An overload lasts as long as the run at capacity does.
-        work, rate = replace(once, trace=once.trace.repeated(math.ceil(factor))), base * factor
+    for factor, laps in LOADS:
+        work, rate = replace(once, trace=once.trace.repeated(laps)), base * factor
         ours = work.report(work.ours(), rate)
         stock = [work.report(work.tuned(line), rate) for line in (*at_2048, best, {BUDGET: 512})]
         assert ours.completed == ours.requests
@@ -122,7 +121,7 @@ def loads(once: Workload) -> bool:
         broken = ", ".join(rule for rule, holds in rules.items() if not holds)
         say(
             work,
-            f"at {factor}x: {ours.attainment:.1%} to vLLM's {share:.1%}, throughput "
+            f"at {factor}x, {laps} laps: {ours.attainment:.1%} to vLLM's {share:.1%}, throughput "
             f"{throughput:.2f}x, mean latency {latency:.2f}x, worst wait {ours.wait_s:.1f} s to "
             f"{wait:.1f}" + f"; BREAKS {broken}" * bool(broken),
         )

@@ -53,6 +53,10 @@ V1_LOOK_UP = V1Symbol(
     "vllm.v1.spec_decode.ngram_proposer:NgramProposer.batch_propose"
     "(self, num_requests, valid_ngram_requests, num_tokens_no_spec, token_ids_cpu, ...)"
 )
+V1_MAP_SLOTS = V1Symbol(
+    "vllm.v1.worker.block_table:BlockTable.compute_slot_mapping"
+    "(self, num_reqs, query_start_loc, positions)"
+)
 V1_NO_TOKEN = V1Symbol(f"{_V1_DRAFTS}:PLACEHOLDER_TOKEN_ID")
 V1_PER_DRAFT = V1Symbol(
     f"{_V1_DRAFTS}:expand_batch_to_tokens(x, cu_num_tokens, num_tokens, replace_from, replace_to)"
@@ -185,18 +189,13 @@ def declare_activations() -> Any:
     return library
 
 
-def define_torch_ops(map_slots: Any) -> Any:
+def define_torch_ops() -> Any:
     """Stand in for the C++ ops that vLLM calls through `torch.ops`. Keep the result alive."""
     import torch
 
     library = torch.library.Library("_C", "FRAGMENT")
     library.define("init_cpu_memory_env(int[] nodes) -> ()")
     library.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
-    library.define(
-        "compute_slot_mapping_kernel_impl"
-        "(Tensor starts, Tensor positions, Tensor table, Tensor(a!) slots, int block_size) -> ()"
-    )
-    library.impl("compute_slot_mapping_kernel_impl", map_slots, "CPU")
     return library
 
 

@@ -5,7 +5,6 @@ import os
 from typing import Any
 
 import torch
-from torch import Tensor
 from vllm.distributed import get_pp_group
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -14,17 +13,7 @@ from ascend_serving.engine.cpu.standalone import runner as standalone_runner
 from ascend_serving.engine.cpu.v1 import runner as v1_runner
 from ascend_serving.engine.cpu.weights import pack_weights
 
-
-def _map_slots(
-    query_starts: Tensor, positions: Tensor, block_table: Tensor, slots: Tensor, block_size: int
-) -> None:
-    sequence = torch.repeat_interleave(query_starts.diff())
-    positions = positions[: len(sequence)]
-    blocks = block_table[sequence, positions // block_size].long()
-    slots[: len(sequence)] = blocks * block_size + positions % block_size
-
-
-_torch_ops = cpu.define_torch_ops(_map_slots)
+_torch_ops = cpu.define_torch_ops()
 
 
 @functools.cache

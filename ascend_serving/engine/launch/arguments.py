@@ -84,8 +84,8 @@ def _batch_defaults(args: Any, device: Device, usage: UsageContext | None) -> tu
 
 def _graph_mode_flag(args: Any) -> str | None:
     compilation = args.compilation_config
-    if compilation.cudagraph_mode is not None:
-        return CUDAGraphMode(compilation.cudagraph_mode).name
+    if isinstance(compilation.cudagraph_mode, CUDAGraphMode):
+        return compilation.cudagraph_mode.name
     return "NONE" if compilation.mode == 0 or args.optimization_level == 0 else None
 
 

@@ -17,6 +17,7 @@ def install() -> None:
     cpu.V1_SAMPLE.wrap(_sample)
     cpu.V1_PROPOSE.wrap(_propose_drafts)
     cpu.V1_SCORE_PROMPTS.wrap(_score_prompts)
+    cpu.V1_MAP_SLOTS.replace(_map_slots)
     cpu.V1_LOOK_UP.replace(look_up_drafts)
     cpu.V1_PER_DRAFT.replace(per_draft)
     cpu.V1_VERIFY_DRAFTS.replace(verify_drafts)
@@ -25,6 +26,13 @@ def install() -> None:
 def _init(original: Any, runner: Any, *args: Any, **kwargs: Any) -> None:
     original(runner, *args, **kwargs)
     cpu.mend_v1_sampler(runner.sampler, partial(_named_and_top_logprobs, runner))
+
+
+def _map_slots(table: Any, num_reqs: int, query_start_loc: Tensor, positions: Tensor) -> None:
+    sequence = torch.repeat_interleave(query_start_loc.diff())
+    positions, size = positions[: len(sequence)], table.block_size
+    blocks = table.block_table.gpu[sequence, positions // size].long()
+    table.slot_mapping.gpu[: len(sequence)] = blocks * size + positions % size
 
 
 def _update_states(original: Any, runner: Any, *args: Any, **kwargs: Any) -> Any:
