@@ -6,6 +6,7 @@ from itertools import pairwise
 import pytest
 
 from ascend_serving.bench.run import Outcome
+from ascend_serving.engine.compat.scheduler import ENDS_IN_BLOCK
 from ascend_serving.engine.scheduling.status import describe
 from tests.support.features import Extras, Featured, Features, equipped, run_with
 from tests.support.harness import MODES, SLO, ours, stock, trace
@@ -43,7 +44,10 @@ def test_small_images_overtake_a_large_one_only_for_a_turn():
     assert all(finished(run)) and run.records[3].ttft < 6
 
 
-@pytest.mark.parametrize(("cache", "outcomes"), [(1000, [False]), (1500, [True, True])])
+# With room for one image, only a vLLM that can end a chunk inside a block serves the prompt.
+@pytest.mark.parametrize(
+    ("cache", "outcomes"), [(1000, [ENDS_IN_BLOCK.exists]), (1500, [True, True])]
+)
 def test_a_block_that_needs_two_images_at_once_never_hangs(cache, outcomes):
     workload = trace(*[(i / 20, 2000 - 400 * i, 2) for i in range(len(outcomes))])
     images = {i: Extras(images=((0, 700, f"{i}a"), (700, 700, f"{i}b"))) for i in range(2)}

@@ -57,16 +57,20 @@ def run_once(seed, requests=40):
         session=each(None, "s"),
     )
     run, aborted, seen = Watched(workload, replica), set(), Counter()
-    scheduler = run.scheduler
+    scheduler, reset_at = run.scheduler, 0
     with run.clock():
         while run.advance():
+            check_step(run)
+            # A request that a reset preempted may start again in the step that reports it.
+            if len(run.steps) != reset_at + 1:
+                assert not any(step.preempted & set(step.tokens) for step in run.steps[-1:])
             if rng.random() < 0.004 and scheduler.requests:
                 victim = rng.choice(list(scheduler.requests))
                 scheduler.finish_requests(victim, RequestStatus.FINISHED_ABORTED)
                 aborted.add(int(victim))
             if rng.random() < 0.001:
                 seen["resets"] += scheduler.reset_prefix_cache(overlap.startswith("--no"))
-            check_step(run)
+                reset_at = len(run.steps)
 
     run.assert_nothing_held()
     assert scheduler.reset_prefix_cache() and not +scheduler.cache._queue.order.cached
@@ -87,7 +91,6 @@ def check_step(run):
     scheduler, policy = run.scheduler, run.scheduler.planner
     for step in run.steps[-1:]:
         assert sum(step.tokens.values()) <= policy.settings.step_tokens
-        assert not step.preempted & set(step.tokens)
     assert sum(scheduler.get_request_counts()) == len(scheduler.requests)
     running = {request.request_id for request in scheduler.running}
     assert running == {job.id for job in (*policy.prefilling, *policy.decoding)}
