@@ -128,18 +128,19 @@ class Budget:
     def bank(self, step: NextStep, now: Situation) -> float:
         """The longest step that keeps every decode on time, of those that can be."""
         demand = now.demand
-        # A client's own target must not cost anyone else a first token.
-        longest_wait = demand.oldest_wait + demand.prefill_time / now.prefill_share
+        at_risk = demand.oldest_wait + demand.prefill_time / now.prefill_share > AIM * now.ttft
         due = next_token_due(
             now.decoding,
             now.start,
             step.plain / step.tokens_each,
             catch_up=_PATIENCE * min(now.ttft, self.latency),
-            own_targets=longest_wait <= AIM * now.ttft,
+            # A client's own target must not cost anyone else a first token.
+            own_targets=not at_risk,
             # Background work leaves something in the bank for the prompts to come.
             aim=TPOT_AIM if demand.tokens else AIM,
             repaid_by=now.short_output,
             lends=_needs_a_loan(step, now),
+            drafts=(step.tokens_each - 1) * (1 + bool(now.in_flight)) * at_risk,
         )
         return self._cost.safe(due - now.start + now.in_flight) - now.in_flight
 

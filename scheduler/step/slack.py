@@ -18,6 +18,7 @@ def next_token_due(
     aim: float,
     repaid_by: int = 0,
     lends: bool = False,
+    drafts: float = 0,
 ) -> float:
     """The earliest time at which a decode needs its next token. Plain steps give one each `step`.
 
@@ -25,7 +26,8 @@ def next_token_due(
     it missed its first token, or is further behind than `catch_up` seconds of plain steps would
     make up. Its own gap, if tighter than its tenant's, counts only with `own_targets`, and falls
     back to the tenant's when it is lost. With `lends`, it gives up the time that plain steps would
-    make up by its token `repaid_by`, and is owed that time back.
+    make up by its token `repaid_by`, and is owed that time back. Until that token it also
+    counts on the `drafts` that it is expected to gain by the end of the next step.
     """
     due = math.inf
     for job in decoding:
@@ -40,8 +42,11 @@ def next_token_due(
                 if job.generated < repaid_by and (lends or job.lent):
                     tokens = min(repaid_by, job.max_tokens or repaid_by) - job.generated
                     ahead, job.lent = max(0.0, tokens * (gap * aim - step)), True
-                behind = start + step - first - job.generated * gap * TPOT_AIM - ahead
+                written: float = job.generated
+                if drafts and job.generated < repaid_by:
+                    written += drafts * (1 - job.generated / repaid_by)
+                behind = start + step - first - written * gap * TPOT_AIM - ahead
                 if behind * step <= (gap - step) * catch_up:
-                    due = min(due, first + job.generated * gap * aim + ahead * lends)
+                    due = min(due, first + written * gap * aim + ahead * lends)
                     break
     return due

@@ -106,6 +106,14 @@ def test_the_request_with_least_in_the_bank_sets_the_limit():
     assert due(decoding(9, 100), decoding(10, 2)) == pytest.approx(10 + 0.1 * TPOT_AIM)
 
 
+def test_expected_drafts_count_only_until_a_short_answer_would_end():
+    def due_with_drafts(generated):
+        return next_token_due([decoding(10, generated)], 10, 0.01, 0.24, True, 1, 20, drafts=4)
+
+    assert due_with_drafts(10) == pytest.approx(10 + 12 * 0.05)
+    assert due_with_drafts(20) == pytest.approx(10 + 20 * 0.05)
+
+
 def test_only_a_target_that_can_still_be_met_binds():
     assert due(decoding(9, 10)) < 10
     assert due(decoding(5, 10)) == due(decoding(21, 1), now=21) == math.inf
