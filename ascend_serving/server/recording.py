@@ -88,7 +88,7 @@ class Recorder:
 
 class _Choice(NamedTuple):
     sequence: Sequence
-    index: int
+    number: int
     arrival: float
     fields: dict[str, Any]  # those of its line that are known from the start
 
@@ -162,7 +162,7 @@ class _Call:
         outcome, refusal = _ending(self.status, [choice.sequence for choice in choices])
         self._count(choices, outcome, refusal)
         if log := self._recorder.log:
-            common = {
+            common: dict[str, Any] = {
                 "log_version": VERSION,
                 "tenant": _printable(self._tenant),
                 "outcome": outcome,
@@ -211,7 +211,7 @@ def _ending(status: int | None, ended: list[Sequence]) -> tuple[Outcome, str | N
 
 def _computed(choices: list[_Choice]) -> Usage:
     """A prompt counts once, however many choices it has, and only if it gave a token."""
-    prompts = [c.sequence for c in choices if not c.index and c.sequence.first_token_at]
+    prompts = [c.sequence for c in choices if not c.number and c.sequence.first_token_at]
     return Usage(
         sum(sequence.prompt_tokens for sequence in prompts),
         sum(sequence.cached_tokens for sequence in prompts),
@@ -224,7 +224,7 @@ def _fields(choice: _Choice) -> dict[str, Any]:
     first, gaps = sequence.first_token_at, sequence.output_tokens - 1
     return choice.fields | {
         "timestamp": _unix_ms(choice.arrival),
-        "choice": choice.index,
+        "choice": choice.number,
         "input_length": sequence.prompt_tokens,
         "cached_tokens": sequence.cached_tokens,
         "output_length": sequence.output_tokens,
