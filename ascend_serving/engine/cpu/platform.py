@@ -35,6 +35,10 @@ class TorchCpuPlatform(CpuPlatform):
         cpu.declare_activations()
 
     @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        """vLLM's stand-ins for Triton are C++ ops that the wheel lacks, so we bring our own."""
+
+    @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
         # vLLM reads a new model class in a child process, only to keep CUDA uninitialised.
         cpu.INSPECT_MODEL.replace(lambda inspect: inspect())
