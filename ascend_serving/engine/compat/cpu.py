@@ -200,6 +200,7 @@ def define_torch_ops() -> Any:
 
 
 def mend_v1_sampler(sampler: Any, named_logprobs: Any) -> None:
+    sampler.greedy_sample = lambda logits: logits.argmax(dim=-1).view(-1)  # some call a C++ op
     # vLLM's CPU variant ignores every seed unless the whole batch has one.
     random = sampler.topk_topp_sampler
     random.forward = getattr(random, V1_NATIVE_SAMPLER.name)
