@@ -98,6 +98,12 @@ def assert_matches_transformers(job, models, result):
     assert len({token for answer in tokens for token in answer}) > 10, "the model is degenerate"
 
 
+def nearly(answer):
+    """Text and tokens must be equal. A logprob's last digits depend on the batch's shape."""
+    scores = ("logprobs", "prompt_logprobs")
+    return answer | {key: [pytest.approx(row, abs=1e-5) for row in answer[key]] for key in scores}
+
+
 def run_engines(jobs, root, folder, **environment):
     """Returns a function from a job's name to its result, with its log under `log`."""
     saved, log = folder / "results.json", folder / "log"
@@ -183,7 +189,7 @@ def test_a_request_gets_the_same_answer_in_a_crowd_as_alone(job, result_of):
     if job == "speculating":
         expected = {name: expected[name] for name in REQUESTS if name not in NOT_WITH_DRAFTS}
     for answers in result["rounds"]:
-        assert [name for name in expected if answers[name] != expected[name]] == []
+        assert [name for name in expected if answers[name] != nearly(expected[name])] == []
     assert result["cached"] > 0
     assert (result["preemptions"] > 0) == (job != "batched")
     assert bool(result["drafts"]) == (job == "speculating")
