@@ -8,7 +8,8 @@ import json
 import os
 import sys
 import traceback
-from itertools import cycle
+from dataclasses import replace
+from itertools import count, cycle
 from pathlib import Path
 from unittest.mock import patch
 
@@ -30,6 +31,19 @@ def greedy(llm):
     params = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True)
     outputs = llm.generate([{"prompt_token_ids": p} for p in PROMPTS], params, use_tqdm=False)
     return {"tokens": [list(output.outputs[0].token_ids) for output in outputs]}
+
+
+def preempt_now_and_then(planner):
+    """With drafts, whether memory runs out depends on the machine's timing."""
+    make_plan, steps = planner.plan, count(1)
+
+    def plan(*args, **kwargs):
+        made = make_plan(*args, **kwargs)
+        if next(steps) % 40 or made.displaced or len(planner.decoding) < 2:
+            return made
+        return replace(made, displaced=list(planner.decoding)[-1:])
+
+    planner.plan = plan
 
 
 def run(model, mode, work="greedy", draft_lengths=(), **options):
@@ -65,6 +79,8 @@ def run(model, mode, work="greedy", draft_lengths=(), **options):
         return output
 
     engine.scheduler.schedule = watched
+    if mode == "preempting" and draft_lengths:
+        preempt_now_and_then(engine.scheduler.planner)
     try:
         engine.execute_dummy_batch()  # as a health check or an idle data-parallel rank does
         result = greedy(llm) if work == "greedy" else getattr(sampled_requests, work)(llm)
