@@ -61,25 +61,31 @@ class Condition:
         return Figures.of(run, self.work.target)
 
     def judge(self) -> tuple[str, list[str]]:
-        """A line of figures, and the rules that ours breaks."""
         ours, work = self.ours(), self.work
-        small, large = stock = [work.report(work.vllm(budget), self.rate) for budget in BASELINES]
+        stock = [work.report(work.vllm(budget), self.rate) for budget in BASELINES]
         assert all(each.completed == each.requests for each in (ours, *stock))
-        best = max(each.attainment for each in stock)
-        throughput = ours.requests_per_s / max(each.requests_per_s for each in stock)
-        latency, wait = ours.latency_s / large.latency_s, min(small.wait_s, large.wait_s)
-        rules = {
-            "share": ours.attainment >= best - 0.02,
-            "throughput": throughput >= 0.9,
-            "latency": latency <= 1.25,
-            "wait": ours.wait_s <= max(MAX_TTFT_FACTOR * self.work.target.ttft, 2 * wait),
-        }
-        line = (
-            f"{self.name}: {ours.attainment:.1%} to vLLM's {best:.1%}, throughput "
-            f"{throughput:.2f}x, mean latency {latency:.2f}x, worst wait {ours.wait_s:.1f} s to "
-            f"{wait:.1f}"
-        )
-        return line, [rule for rule, holds in rules.items() if not holds]
+        line, broken = by_the_rules(ours, stock, stock[-1:], work.target)
+        return f"{self.name}: {line}", broken
+
+
+def by_the_rules(
+    ours: Figures, stock: list[Figures], at_2048: list[Figures], target: Target
+) -> tuple[str, list[str]]:
+    """A line of figures, and the rules that ours breaks, against vLLM's best in each measure."""
+    share, wait = max(each.attainment for each in stock), min(each.wait_s for each in stock)
+    throughput = ours.requests_per_s / max(each.requests_per_s for each in stock)
+    latency = ours.latency_s / min(each.latency_s for each in at_2048)
+    rules = {
+        "share": ours.attainment >= share - 0.02,
+        "throughput": throughput >= 0.9,
+        "latency": latency <= 1.25,
+        "wait": ours.wait_s <= max(MAX_TTFT_FACTOR * target.ttft, 2 * wait),
+    }
+    line = (
+        f"{ours.attainment:.1%} to vLLM's {share:.1%}, throughput {throughput:.2f}x, "
+        f"mean latency {latency:.2f}x, worst wait {ours.wait_s:.1f} s to {wait:.1f}"
+    )
+    return line, [rule for rule, holds in rules.items() if not holds]
 
 
 def hard_conditions(folder: Path, kernels: Path | None) -> Iterator[Condition]:

@@ -16,10 +16,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ascend_serving.bench.trace import Trace
-from ascend_serving.config.classes import MAX_TTFT_FACTOR
 from ascend_serving.scheduler.job import Target
 from benchmarks import tuning
-from benchmarks.conditions import made_up
+from benchmarks.conditions import by_the_rules, made_up
 from benchmarks.emulation import OURS, replay_emulated
 from benchmarks.tuning import BUDGET, Line
 from benchmarks.workloads import WORKLOADS, Workload, load, say
@@ -109,22 +108,9 @@ def loads(once: Workload) -> bool:
         ours = work.report(work.ours(), rate)
         stock = [work.report(work.tuned(line), rate) for line in (*at_2048, best, {BUDGET: 512})]
         assert ours.completed == ours.requests
-        share, wait = max(each.attainment for each in stock), min(each.wait_s for each in stock)
-        throughput = ours.requests_per_s / max(each.requests_per_s for each in stock)
-        latency = ours.latency_s / min(each.latency_s for each in stock[: len(at_2048)])
-        rules = {
-            "share": ours.attainment >= share - 0.02,
-            "throughput": throughput >= 0.9,
-            "latency": latency <= 1.25,
-            "wait": ours.wait_s <= max(MAX_TTFT_FACTOR * work.target.ttft, 2 * wait),
-        }
-        broken = ", ".join(rule for rule, holds in rules.items() if not holds)
-        say(
-            work,
-            f"at {factor}x, {laps} laps: {ours.attainment:.1%} to vLLM's {share:.1%}, throughput "
-            f"{throughput:.2f}x, mean latency {latency:.2f}x, worst wait {ours.wait_s:.1f} s to "
-            f"{wait:.1f}" + f"; BREAKS {broken}" * bool(broken),
-        )
+        figures, broken = by_the_rules(ours, stock, stock[: len(at_2048)], work.target)
+        breaks = f"; BREAKS {', '.join(broken)}" * bool(broken)
+        say(work, f"at {factor}x, {laps} laps: {figures}{breaks}")
         held &= not broken
     return held
 

@@ -74,6 +74,11 @@ class Job:
         return 1 if self.remote and not (self.admitted or self.generated) else self.remaining
 
     @property
+    def ending(self) -> bool:
+        """Its last token is in flight, so it has no part in the next step."""
+        return self.generated == self.max_tokens
+
+    @property
     def max_wait(self) -> float:
         return max(self.fallback.max_ttft, self.target.ttft)
 

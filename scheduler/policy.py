@@ -96,8 +96,7 @@ class Policy(Queues):
         self.demand = self._demand(start)
         self._budget.caught_up_to(self.demand.prefill_time)
         paused = self._to_pause(start)
-        # A request whose last token is in flight has no part in the next step.
-        decoding = [j for j in self.decoding if j not in paused and j.generated != j.max_tokens]
+        decoding = [job for job in self.decoding if job not in paused and not job.ending]
         step = self._open_step(decoding, start)
         admission = Admission(
             self.settings, self._engine, self._view, self._forecast, self._order,

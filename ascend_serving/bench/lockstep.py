@@ -6,22 +6,18 @@ Every step waits for the slowest rank, and a rank with nothing to do runs a dumm
 import copy
 import random
 import statistics
-import time
 from collections import deque
 from dataclasses import dataclass, replace
-from typing import Any
-from unittest import mock
 
 from ascend_serving.bench.replica import Replica
-from ascend_serving.bench.run import Outcome, Record, Run
-from ascend_serving.bench.simulate import Simulation
+from ascend_serving.bench.run import Record, Run
+from ascend_serving.bench.simulate import STUCK_STEPS, OnVirtualTime, Simulation
 from ascend_serving.bench.trace import Trace
 from ascend_serving.engine.compat.ranks import sync_interval
 from ascend_serving.scheduler.cost.model import Work
 from ascend_serving.scheduler.ranks.policy import RankPolicy
 
 _STATS_EVERY = 0.1  # seconds between the loads that vLLM's coordinator publishes
-_STUCK_STEPS = 1000
 
 
 class Rank(Simulation):
@@ -38,11 +34,7 @@ class Rank(Simulation):
         return len(self.requests) + len(self._queued)
 
     def send(self, index: int) -> None:
-        record = self.records[index]
-        length = record.prompt_tokens + self._outputs[index]
-        if length > self._replica.config.model_config.max_model_len:
-            record.outcome, record.error = Outcome.ERROR, "longer than --max-model-len"
-        else:
+        if self._takes(index):
             self._queued.append(index)
 
     def read_requests(self) -> None:
@@ -120,11 +112,10 @@ class Balancer:
         return _Load(waiting, running, rank.scheduler.kv_cache_manager.usage)
 
 
-class Lockstep:
+class Lockstep(OnVirtualTime):
     """Used as a `Simulation` is. The replica and its profile's KV memory are those of one rank."""
 
     def __init__(self, trace: Trace, replica: Replica, ranks: int, seed: int = 0) -> None:
-        self.now = 0.0
         self.profile = replica.profile
         self.records = [Record.of(trace, index) for index in range(len(trace))]
         config = self._config = copy.copy(replica.config)
@@ -139,9 +130,6 @@ class Lockstep:
         self._device_free = 0.0
         self._next_arrival = self._idle_steps = 0
         self._turn = 0  # of this wave, which lasts until the ranks find that all are idle
-
-    def clock(self) -> Any:
-        return mock.patch.multiple(time, monotonic=lambda: self.now, time=lambda: self.now)
 
     def run(self) -> Run:
         with self.clock():
@@ -202,7 +190,7 @@ class Lockstep:
             self._next_arrival += 1
 
     def _launch(self) -> None:
-        start, stuck = max(self.now, self._device_free), self._idle_steps >= _STUCK_STEPS
+        start, stuck = max(self.now, self._device_free), self._idle_steps >= STUCK_STEPS
         launched = [rank for rank in self.ranks if rank.launch(start, self._turn, stuck)]
         works = [rank.work for rank in self.ranks]
         self._idle_steps = 0 if stuck or any(w.tokens for w in works) else self._idle_steps + 1

@@ -33,7 +33,7 @@ _TOKEN, _STOP = 1, 2
 _KEYS = ("tenant", "session", "background")
 _KV_SAMPLE_EVERY = 0.1
 _IDLE_STEP = 0.001  # what the engine core sleeps after a step with nothing in it
-_STUCK_STEPS = 1000  # of these in a row
+STUCK_STEPS = 1000  # of these in a row
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,11 +43,17 @@ class Step:
     end: float
 
 
-class Simulation:
+class OnVirtualTime:
+    now = 0.0
+
+    def clock(self) -> Any:
+        return mock.patch.multiple(time, monotonic=lambda: self.now, time=lambda: self.now)
+
+
+class Simulation(OnVirtualTime):
     """With `static`, a batch is formed only when the one before has wholly finished."""
 
     def __init__(self, trace: Trace, replica: Replica, seed: int = 0, static: bool = False) -> None:
-        self.now = 0.0
         self.profile = replica.profile
         self.records = [Record.of(trace, index) for index in range(len(trace))]
         self.requests: dict[str, Request] = {}
@@ -70,9 +76,6 @@ class Simulation:
             self._hasher = block_hasher(replica.config, cache.block_size)
         with self.clock():
             self.scheduler = replica.new_scheduler()
-
-    def clock(self) -> Any:
-        return mock.patch.multiple(time, monotonic=lambda: self.now, time=lambda: self.now)
 
     def run(self) -> Run:
         with self.clock():
@@ -104,7 +107,7 @@ class Simulation:
     def advance(self) -> bool:
         """One turn of the engine's loop, under `clock()`. False once everything has ended."""
         self._deliver_arrivals()
-        if self._idle_steps >= _STUCK_STEPS:
+        if self._idle_steps >= STUCK_STEPS:
             self._give_up()
         depth = 2 if self._replica.config.scheduler_config.async_scheduling else 1
         if self.scheduler.has_requests():
@@ -145,11 +148,16 @@ class Simulation:
             if record.arrival > self.now:
                 break
             self._next_arrival += 1
-            if record.prompt_tokens + self._outputs[index] > config.model_config.max_model_len:
-                record.outcome, record.error = Outcome.ERROR, "longer than --max-model-len"
-            else:
+            if self._takes(index):
                 room -= 1
                 self.scheduler.add_request(self._request(index, record))
+
+    def _takes(self, index: int) -> bool:
+        """A request that is too long for the model ends with an error, as the server ends it."""
+        record, longest = self.records[index], self._replica.config.model_config.max_model_len
+        if too_long := record.prompt_tokens + self._outputs[index] > longest:
+            record.outcome, record.error = Outcome.ERROR, "longer than --max-model-len"
+        return not too_long
 
     def _request(self, index: int, record: Record) -> Request:
         unique = self._hasher is not None

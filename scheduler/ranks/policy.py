@@ -29,7 +29,7 @@ class RankPolicy(Policy):
         start = self.timeline.next_start(now)
         # A longer step would not help prompts that wait for a seat or for memory.
         demand = self._demand(start) if self._has_prefill() else Demand()
-        decoding = [job for job in self.decoding if job.generated != job.max_tokens]
+        decoding = [job for job in self.decoding if not job.ending]
         step = self._next_step(decoding)
         step = replace(step, decodes=largest([step.decodes, self.timeline.decodes]))
         situation = replace(self._situation(decoding, start), demand=demand)

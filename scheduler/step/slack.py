@@ -33,7 +33,7 @@ def next_token_due(
     for job in decoding:
         first = job.first_token_at or start  # one that is in flight comes with the next step
         missed = first > job.deadline and first > job.arrival + job.fallback.ttft
-        if missed or job.generated == job.max_tokens:
+        if missed or job.ending:
             continue
         own, tenants = job.target.tpot, job.fallback.tpot
         for gap in (own, tenants) if own_targets and own < tenants else (max(own, tenants),):
