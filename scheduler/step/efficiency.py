@@ -25,7 +25,8 @@ class NextStep:
 
     @cached_property
     def plain(self) -> float:
-        return self.time(0)
+        """With no prefill. A busy device seldom runs such a step, so a small chunk bounds it."""
+        return min(self.time(0), self.time(self.min_chunk))
 
     def waste(self, prefill: int) -> float:
         """What this much prefill adds to the step, beyond what it would add to a full one."""
