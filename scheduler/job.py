@@ -52,7 +52,6 @@ class Job:
     deadline: float = math.inf  # for its first token, by the target that is still pursued
     admitted: bool = False  # it holds a seat and memory
     late: bool = False  # it can no longer meet any first-token deadline
-    lent: bool = False  # it let a prompt have time that it had not yet banked
     promoted: bool = False  # it waited too long at its own urgency, and is never displaced
 
     @property

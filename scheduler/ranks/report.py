@@ -57,6 +57,7 @@ def agree(reports: Sequence[Report]) -> Agreement:
         longest=min(need.longest for need in needs),
         decoding=any(need.decoding for need in needs),
         least=max(ready, default=math.inf) if asking else cap,
+        enough=max((need.enough for need in asking), default=math.inf),
         overdue=any(need.overdue for need in asking),
         # Paying costs the decodes of every rank their target, and gains only those with a backlog.
         paying=2 * sum(need.paying for need in asking) > busy,

@@ -43,6 +43,11 @@ class Situation:
     short_output: int
 
     @property
+    def expected_wait(self) -> float:
+        """The oldest prompt's, if it were served last."""
+        return self.demand.oldest_wait + self.demand.prefill_time / self.prefill_share
+
+    @property
     def has_targets(self) -> bool:
         return self.ttft < math.inf or any(job.target.tpot < math.inf for job in self.decoding)
 
@@ -55,6 +60,7 @@ class Need(NamedTuple):
     longest: float = math.inf  # in place of both, when the decodes have no say
     decoding: bool = False
     least: float = 0.0  # a shorter step is not worth its fixed cost; infinite, to wait for more
+    enough: float = math.inf  # a longer one would spend slack that the prompts do not need
     overdue: bool = False  # prompts have been held for long enough
     paying: bool = False  # the debt to the floor
     late: bool = False  # `max_ttft` takes the whole device
@@ -64,13 +70,6 @@ def _worthwhile(step: NextStep, demand: Demand) -> tuple[int, float]:
     """The least prefill that is worth a step, and that step's time."""
     wanted = int(min(step.efficient_chunk, demand.tokens or step.efficient_chunk))
     return wanted, step.time(wanted) + wanted * demand.attention_per_token
-
-
-def _needs_a_loan(step: NextStep, now: Situation) -> bool:
-    """The waiting prompts can all be on time, but not in the time that each token leaves over."""
-    left = now.ttft - now.demand.oldest_wait - step.plain
-    spare = 1 - step.plain / step.tokens_each / now.tpot
-    return AIM * left * spare < now.demand.prefill_time < left
 
 
 class Budget:
@@ -111,13 +110,17 @@ class Budget:
         if wanted < step.efficient_chunk and max(demand.oldest_wait, now.arrival_gap) < for_more:
             least = math.inf
         return self.limits(step, now)._replace(
-            least=least, overdue=self._held >= hold, paying=self._paying, late=demand.share >= 1
+            least=least,
+            enough=max(least, now.tpot + step.waste(step.min_chunk)) if now.expected_wait < 0.5 * now.ttft else math.inf,
+            overdue=self._held >= hold,
+            paying=self._paying,
+            late=demand.share >= 1,
         )
 
     def grant(self, step: NextStep, demand: Demand, need: Need) -> Allowance:
         if need.paying or need.late or not need.decoding:
             return Allowance(need.longest, step.min_chunk)
-        seconds = need.cap if need.overdue else min(need.cap, need.bank)
+        seconds = need.cap if need.overdue else min(need.cap, need.bank, need.enough)
         if seconds < min(need.cap, need.least) or need.least == math.inf:
             return HOLD
         if seconds == need.cap:
@@ -127,20 +130,16 @@ class Budget:
 
     def bank(self, step: NextStep, now: Situation) -> float:
         """The longest step that keeps every decode on time, of those that can be."""
-        demand = now.demand
-        at_risk = demand.oldest_wait + demand.prefill_time / now.prefill_share > AIM * now.ttft
         due = next_token_due(
             now.decoding,
             now.start,
             step.plain / step.tokens_each,
             catch_up=_PATIENCE * min(now.ttft, self.latency),
             # A client's own target must not cost anyone else a first token.
-            own_targets=not at_risk,
+            own_targets=now.expected_wait <= AIM * now.ttft,
             # Background work leaves something in the bank for the prompts to come.
-            aim=TPOT_AIM if demand.tokens else AIM,
+            aim=TPOT_AIM if now.demand.tokens else AIM,
             repaid_by=now.short_output,
-            lends=_needs_a_loan(step, now),
-            drafts=(step.tokens_each - 1) * (1 + bool(now.in_flight)) * at_risk,
         )
         return self._cost.safe(due - now.start + now.in_flight) - now.in_flight
 

@@ -17,8 +17,6 @@ def next_token_due(
     own_targets: bool,
     aim: float,
     repaid_by: int = 0,
-    lends: bool = False,
-    drafts: float = 0,
 ) -> float:
     """The earliest time at which a decode needs its next token. Plain steps give one each `step`.
 
@@ -39,14 +37,11 @@ def next_token_due(
         for gap in (own, tenants) if own_targets and own < tenants else (max(own, tenants),):
             if step < gap < math.inf:
                 ahead = 0.0
-                if job.generated < repaid_by and (lends or job.lent):
-                    tokens = min(repaid_by, job.max_tokens or repaid_by) - job.generated
-                    ahead, job.lent = max(0.0, tokens * (gap * aim - step)), True
-                written: float = job.generated
-                if drafts and job.generated < repaid_by:
-                    written += drafts * (1 - job.generated / repaid_by)
-                behind = start + step - first - written * gap * TPOT_AIM - ahead
+                if job.generated < repaid_by:
+                    tokens = min(repaid_by, job.max_tokens or repaid_by) - job.generated - 1
+                    ahead = max(0.0, tokens * (gap * aim - step))
+                behind = start + step - first - job.generated * gap * TPOT_AIM - ahead
                 if behind * step <= (gap - step) * catch_up:
-                    due = min(due, first + written * gap * aim + ahead * lends)
+                    due = min(due, first + job.generated * gap * aim + ahead)
                     break
     return due
