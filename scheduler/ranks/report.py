@@ -36,6 +36,7 @@ class Agreement(NamedTuple):
     need: Need  # of all ranks, as if they were one engine
     prompts: Prompts  # the most that any rank has
     has_targets: bool
+    ranks: int
 
 
 def largest(works: Sequence[Work]) -> Work:
@@ -64,4 +65,4 @@ def agree(reports: Sequence[Report]) -> Agreement:
         late=any(need.late for need in asking),
     )
     prompts = Prompts(*map(max, zip(*(report.prompts for report in reports), strict=True)))
-    return Agreement(need, prompts, any(report.has_targets for report in reports))
+    return Agreement(need, prompts, any(report.has_targets for report in reports), len(reports))

@@ -16,6 +16,7 @@ from .slack import TPOT_AIM, next_token_due
 PREFILL_FLOOR = 0.8
 # Prompts wait for the decodes' sake for at most this part of the TTFT at a stretch.
 _PATIENCE = 0.25
+_HURRY = 2 / 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,15 +105,16 @@ class Budget:
         most_owed = min(now.ttft, self.credit * max(self.latency, demand.prefill_time / 2))
         # Paying costs every decode its target, so the debt is paid seldom and in full.
         self._paying = self._debt > (0 if self._paying else most_owed)
+        hurried = demand.oldest_wait + demand.prefill_time >= _HURRY * now.ttft
         wanted, least = _worthwhile(step, demand)
         # Every decode pays a small step's fixed cost. Prompts wait as long in all, to share it.
-        for_more = min(step.waste(wanted) * len(now.decoding), hold)
+        for_more = min(step.waste(wanted) * len(now.decoding), _HURRY * now.ttft)
         if wanted < step.efficient_chunk and max(demand.oldest_wait, now.arrival_gap) < for_more:
             least = math.inf
         return self.limits(step, now)._replace(
             least=least,
-            enough=max(least, now.tpot + step.waste(step.min_chunk)) if now.expected_wait < 0.5 * now.ttft else math.inf,
-            overdue=self._held >= hold,
+            enough=max(least, now.tpot + step.waste(step.min_chunk)) if not hurried else math.inf,
+            overdue=hurried and self._held >= hold,
             paying=self._paying,
             late=demand.share >= 1,
         )
