@@ -31,7 +31,7 @@ class OutputLengths:
 
     @property
     def short(self) -> int:
-        """Nineteen answers in twenty are at least this long. It is 0 until so many have ended."""
+        """All but one answer in a hundred are at least this long. It is 0 until 20 have ended."""
         return self._sorted[len(self._sorted) // 100] if self._finished >= 20 else 0
 
     def remaining(self, generated: int) -> int:

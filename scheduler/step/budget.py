@@ -12,11 +12,14 @@ from ..order.lateness import AIM, Demand
 from .efficiency import NextStep
 from .slack import TPOT_AIM, next_token_due
 
-# Waiting prompts earn this part of the prefill that an engine with no target would give them.
-PREFILL_FLOOR = 0.8
-# Prompts wait for the decodes' sake for at most this part of the TTFT at a stretch.
-_PATIENCE = 0.25
+# While prompts wait, the device does at least this part of the work that it would with no target.
+FLOOR = 0.9
+# Prompts are in a hurry once their wait and their prefill add up to this part of the TTFT.
 _HURRY = 2 / 3
+# Until then, a step is at most this many plain ones, plus the fixed cost of any prefill.
+_EASY = 3
+# Even in a hurry, they wait for the decodes' sake for this part of the TTFT at a stretch.
+_PATIENCE = 0.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,11 +47,6 @@ class Situation:
     short_output: int
 
     @property
-    def expected_wait(self) -> float:
-        """The oldest prompt's, if it were served last."""
-        return self.demand.oldest_wait + self.demand.prefill_time / self.prefill_share
-
-    @property
     def has_targets(self) -> bool:
         return self.ttft < math.inf or any(job.target.tpot < math.inf for job in self.decoding)
 
@@ -61,7 +59,7 @@ class Need(NamedTuple):
     longest: float = math.inf  # in place of both, when the decodes have no say
     decoding: bool = False
     least: float = 0.0  # a shorter step is not worth its fixed cost; infinite, to wait for more
-    enough: float = math.inf  # a longer one would spend slack that the prompts do not need
+    enough: float = math.inf  # for prompts that are in no hurry: the rest stays in the bank
     overdue: bool = False  # prompts have been held for long enough
     paying: bool = False  # the debt to the floor
     late: bool = False  # `max_ttft` takes the whole device
@@ -100,21 +98,23 @@ class Budget:
 
     def need(self, step: NextStep, now: Situation) -> Need:
         """The limits, and what the waiting prompts ask within them."""
-        demand, hold = now.demand, _PATIENCE * now.ttft
+        demand, hurry = now.demand, _HURRY * now.ttft
         # Those who wait now will take half of the backlog, on average.
         most_owed = min(now.ttft, self.credit * max(self.latency, demand.prefill_time / 2))
         # Paying costs every decode its target, so the debt is paid seldom and in full.
         self._paying = self._debt > (0 if self._paying else most_owed)
-        hurried = demand.oldest_wait + demand.prefill_time >= _HURRY * now.ttft
+        hurried = demand.oldest_wait + demand.prefill_time >= hurry
         wanted, least = _worthwhile(step, demand)
         # Every decode pays a small step's fixed cost. Prompts wait as long in all, to share it.
-        for_more = min(step.waste(wanted) * len(now.decoding), _HURRY * now.ttft)
+        for_more = min(step.waste(wanted) * len(now.decoding), hurry)
         if wanted < step.efficient_chunk and max(demand.oldest_wait, now.arrival_gap) < for_more:
             least = math.inf
+        easy = _EASY * step.plain + step.waste(step.min_chunk)
+        at_ease = demand.tokens and not hurried and self._debt <= most_owed / 2
         return self.limits(step, now)._replace(
             least=least,
-            enough=max(least, now.tpot + step.waste(step.min_chunk)) if not hurried else math.inf,
-            overdue=hurried and self._held >= hold,
+            enough=max(least, easy) if at_ease else math.inf,
+            overdue=hurried and self._held >= _PATIENCE * now.ttft,
             paying=self._paying,
             late=demand.share >= 1,
         )
@@ -132,15 +132,17 @@ class Budget:
 
     def bank(self, step: NextStep, now: Situation) -> float:
         """The longest step that keeps every decode on time, of those that can be."""
+        demand = now.demand
+        at_risk = demand.oldest_wait + demand.prefill_time / now.prefill_share > AIM * now.ttft
         due = next_token_due(
             now.decoding,
             now.start,
             step.plain / step.tokens_each,
             catch_up=_PATIENCE * min(now.ttft, self.latency),
             # A client's own target must not cost anyone else a first token.
-            own_targets=now.expected_wait <= AIM * now.ttft,
+            own_targets=not at_risk,
             # Background work leaves something in the bank for the prompts to come.
-            aim=TPOT_AIM if now.demand.tokens else AIM,
+            aim=TPOT_AIM if demand.tokens else AIM,
             repaid_by=now.short_output,
         )
         return self._cost.safe(due - now.start + now.in_flight) - now.in_flight
@@ -150,7 +152,7 @@ class Budget:
         if held_back and withheld >= prefill:
             self._held += seconds
         self.withheld += withheld
-        self._debt = max(0.0, self._debt + PREFILL_FLOOR * (prefill + withheld) - prefill)
+        self._debt = max(0.0, self._debt + withheld - (1 - FLOOR) * seconds)
 
     def prompt_finished(self) -> None:
         self._held = 0.0

@@ -16,16 +16,15 @@ def next_token_due(
     catch_up: float,
     own_targets: bool,
     aim: float,
-    repaid_by: int = 0,
+    repaid_by: int,
 ) -> float:
     """The earliest time at which a decode needs its next token. Plain steps give one each `step`.
 
     Token k is due k gaps after the first, less what `aim` keeps in hand. A decode binds nobody if
     it missed its first token, or is further behind than `catch_up` seconds of plain steps would
     make up. Its own gap, if tighter than its tenant's, counts only with `own_targets`, and falls
-    back to the tenant's when it is lost. With `lends`, it gives up the time that plain steps would
-    make up by its token `repaid_by`, and is owed that time back. Until that token it also
-    counts on the `drafts` that it is expected to gain by the end of the next step.
+    back to the tenant's when it is lost. A young decode has nothing in the bank yet, so it lends
+    what plain steps would make up by its token `repaid_by`.
     """
     due = math.inf
     for job in decoding:
@@ -36,12 +35,12 @@ def next_token_due(
         own, tenants = job.target.tpot, job.fallback.tpot
         for gap in (own, tenants) if own_targets and own < tenants else (max(own, tenants),):
             if step < gap < math.inf:
-                ahead = 0.0
+                loan = 0.0
                 if job.generated < repaid_by:
                     tokens = min(repaid_by, job.max_tokens or repaid_by) - job.generated - 1
-                    ahead = max(0.0, tokens * (gap * aim - step))
-                behind = start + step - first - job.generated * gap * TPOT_AIM - ahead
+                    loan = tokens * max(0.0, gap * aim - step)
+                behind = start + step - first - job.generated * gap * TPOT_AIM - loan
                 if behind * step <= (gap - step) * catch_up:
-                    due = min(due, first + job.generated * gap * aim + ahead)
+                    due = min(due, first + job.generated * gap * aim + loan)
                     break
     return due

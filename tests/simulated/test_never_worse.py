@@ -52,7 +52,7 @@ def test_small_prompts_share_the_fixed_cost_of_an_eager_step():
     run = watch(trace(*rows), on("eager", ours(slo=SLO | {"tpot_ms": 100})))
     small = run.records[-24:]
     assert len({record.chunks[0] for record in small}) <= 8
-    assert worst_wait(small) < 0.75
+    assert worst_wait(small) < 1
 
 
 @pytest.mark.parametrize("bound", [8, 20])

@@ -84,14 +84,16 @@ def test_decodes_keep_their_pace_through_a_long_prefill():
     assert max(behind) < 0.005
 
 
-def test_banked_time_is_spent_on_a_larger_chunk():
-    run = watch(trace(*WARM_UP, (6, 100, 300), (8, 6000, 1)), ours(slo=SLO))
-    assert max(np.diff(run.records[-2].token_times)) > 0.1
-    assert run.records[-2].meets(TARGET)
+@pytest.mark.parametrize(("prompt", "hurried"), [(6000, False), (15_000, True)])
+def test_banked_time_is_spent_on_larger_chunks_only_for_a_prompt_in_a_hurry(prompt, hurried):
+    run = watch(trace(*WARM_UP, (6, 100, 300), (8, prompt, 1)), ours(slo=SLO))
+    longest_gap = max(np.diff(run.records[-2].token_times))
+    assert longest_gap > 0.1 if hurried else longest_gap < 0.05
+    assert all(record.meets(TARGET) for record in run.records[-2:])
 
 
 def test_itl_caps_every_gap():
-    run = watch(trace(*WARM_UP, (6, 100, 300), (8, 6000, 1)), ours(slo=SLO | {"itl_ms": 50}))
+    run = watch(trace(*WARM_UP, (6, 100, 300), (8, 15_000, 1)), ours(slo=SLO | {"itl_ms": 50}))
     assert max(np.diff(run.records[-2].token_times)) < 0.05
 
 

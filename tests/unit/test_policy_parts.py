@@ -99,19 +99,20 @@ def decoding(first, generated, tpot=0.05):
 
 
 def due(*jobs, now=10, own_targets=True):
-    return next_token_due(jobs, now, 0.01, 0.24, own_targets, TPOT_AIM)
+    return next_token_due(jobs, now, 0.01, 0.24, own_targets, TPOT_AIM, repaid_by=0)
 
 
 def test_the_request_with_least_in_the_bank_sets_the_limit():
     assert due(decoding(9, 100), decoding(10, 2)) == pytest.approx(10 + 0.1 * TPOT_AIM)
 
 
-def test_expected_drafts_count_only_until_a_short_answer_would_end():
-    def due_with_drafts(generated):
-        return next_token_due([decoding(10, generated)], 10, 0.01, 0.24, True, 1, 20, drafts=4)
-
-    assert due_with_drafts(10) == pytest.approx(10 + 12 * 0.05)
-    assert due_with_drafts(20) == pytest.approx(10 + 20 * 0.05)
+@pytest.mark.parametrize(("max_tokens", "last"), [(None, 20), (500, 20), (12, 12)])
+@pytest.mark.parametrize("generated", [1, 5, 11])
+def test_plain_steps_repay_a_loan_by_the_end_of_a_short_answer(generated, max_tokens, last):
+    job = decoding(10, generated)
+    job.max_tokens = max_tokens
+    next_token = next_token_due([job], 10, 0.01, 0.24, True, 1, repaid_by=20)
+    assert next_token + (last - generated - 1) * 0.01 == pytest.approx(10 + (last - 1) * 0.05)
 
 
 def test_only_a_target_that_can_still_be_met_binds():
