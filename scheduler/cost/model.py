@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left
+from collections import Counter
 from enum import Enum
 from operator import mul
 from typing import NamedTuple
@@ -13,8 +14,8 @@ from .sizes import CostBySize
 TILE = 128
 # A step may cost no less than one of this many tokens: the weights are read, or the host is slow.
 _FLOORS = (256, 512, 1024)
-# Cost may stop growing at this many tokens, once every expert is in use.
-_SATURATION = 16
+# Cost may grow less from these many tokens on, as the experts come into use.
+_SATURATIONS = (4, 16)
 _MEMORY_STEPS = 128  # of each size
 _REFIT_EVERY = 16
 _YOUNG_STEPS = 4  # of each size
@@ -24,6 +25,8 @@ _LEARNING_RATE = 0.1
 _MAX_SURPRISE = 0.3
 # A plan keeps this many mean errors in hand.
 _MARGIN = 3.0
+# Two predictions within this factor are the same, as far as the model can tell.
+SAME_COST = 1.06
 # The tokens of a step in an engine with no target, against which ours are judged.
 FULL_STEP = 2048
 
@@ -74,6 +77,7 @@ class CostModel:
         self._features = len(self._describe(Work())[1])
         self._shapes: dict[Kind, Regression] = {}
         self._samples: dict[tuple[Kind, int], int] = {}
+        self._near: Counter[tuple[Kind, int]] = Counter()  # samples, by quarter of a doubling
         self._by_size = CostBySize()
         self._slowness = 1.0
         self._per_token = self._per_context = self._per_pair = self._overhead = 0.0
@@ -129,9 +133,13 @@ class CostModel:
         if predicted := self.predict(work):
             surprise = max(-_MAX_SURPRISE, min(_MAX_SURPRISE, seconds / predicted - 1))
             self.error += _LEARNING_RATE * (abs(surprise) - self.error)
-            # At a new size the shape is in doubt, not the speed.
             if seen > _YOUNG_STEPS:
                 scale, seconds = predicted, predicted * (1 + surprise)
+            # At a new size the shape is in doubt, not the speed. If the speed took the blame for a
+            # growing batch, the shape would never see its own error.
+            near = kind, int(4 * math.log2(work.tokens))
+            self._near[near] += 1
+            if self._near[near] > _REFIT_EVERY:
                 self._slowness *= math.exp(_LEARNING_RATE * surprise)
         shape = self._shapes.setdefault(kind, Regression(self._features, _MEMORY_STEPS))
         shape.add(features, seconds / slowness, scale / slowness, size)
@@ -148,7 +156,7 @@ class CostModel:
 
     def _read_rates(self, shape: Regression) -> None:
         self._per_context, self._per_pair, self._per_decode, self._per_draft = shape.weights[1:5]
-        self._per_token = sum(shape.weights[6:])  # however they are padded
+        self._per_token = sum(shape.weights[5 + len(_SATURATIONS) :])  # however they are padded
         full = shape.predict(self._describe(Work().with_chunk(0, FULL_STEP))[1])
         self._overhead = max(0.0, full - self.prefill_time(0, FULL_STEP) / self._slowness)
         self.efficiency = 1 - self._overhead / full if full else 1.0
@@ -162,7 +170,7 @@ class CostModel:
         decode = Kind.GRAPH_DECODE if captured else Kind.EAGER_DECODE
         padded = -(-tokens // TILE) * TILE
         floors = [floor if floor > padded else padded for floor in _FLOORS]
-        saturated = min(tokens, _SATURATION)
+        saturated = [size if size < tokens else tokens for size in _SATURATIONS]
         apart = work.context, work.pairs, work.decodes, work.drafts
-        features = (1, *apart, saturated, tokens, padded, *floors)
+        features = (1, *apart, *saturated, tokens, padded, *floors)
         return Kind.PREFILL if work.prefill else decode, features

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..admission.memory import HISTORY
-from ..cost.model import FULL_STEP, CostModel
+from ..cost.model import FULL_STEP, SAME_COST, CostModel
 from ..job import Job
 from ..order.lateness import AIM, Demand
 from .efficiency import NextStep
@@ -17,7 +17,7 @@ FLOOR = 0.9
 # Prompts are in a hurry once their wait and their prefill add up to this part of the TTFT.
 _HURRY = 2 / 3
 # Until then, a step is at most this many plain ones, plus the fixed cost of any prefill.
-_EASY = 3
+_EASY = 2.5
 # Even in a hurry, they wait for the decodes' sake for this part of the TTFT at a stretch.
 _PATIENCE = 0.25
 
@@ -94,17 +94,19 @@ class Budget:
         longest = max(full, _PATIENCE * now.ttft / 2)
         # A step longer than a full one gains little, and the decodes ride along with each step.
         cap = min(full if bank < math.inf else longest, self._cost.safe(now.max_gap))
-        return Need(bank, max(cap, step.time(step.min_chunk)), longest, bool(now.decoding))
+        cap = max(cap, SAME_COST * step.time(step.min_chunk))
+        return Need(bank, cap, longest, bool(now.decoding))
 
     def need(self, step: NextStep, now: Situation) -> Need:
         """The limits, and what the waiting prompts ask within them."""
-        demand, hurry = now.demand, _HURRY * now.ttft
+        demand = now.demand
         # Those who wait now will take half of the backlog, on average.
         most_owed = min(now.ttft, self.credit * max(self.latency, demand.prefill_time / 2))
         # Paying costs every decode its target, so the debt is paid seldom and in full.
         self._paying = self._debt > (0 if self._paying else most_owed)
-        hurried = demand.oldest_wait + demand.prefill_time >= hurry
         wanted, least = _worthwhile(step, demand)
+        hurry = _HURRY * (now.ttft - least)
+        hurried = demand.oldest_wait + demand.prefill_time >= hurry
         # Every decode pays a small step's fixed cost. Prompts wait as long in all, to share it.
         for_more = min(step.waste(wanted) * len(now.decoding), hurry)
         if wanted < step.efficient_chunk and max(demand.oldest_wait, now.arrival_gap) < for_more:

@@ -4,14 +4,11 @@ import math
 from bisect import bisect_left
 
 from ..admission.reason import Reason
-from ..cost.model import Work
+from ..cost.model import SAME_COST, Work
 from ..cost.sizes import SIZES
 from ..job import Job
 from .budget import HOLD, Allowance
 from .efficiency import NextStep
-
-# Two predictions within this factor are the same, as far as the cost model can tell.
-_SAME_COST = 1.06
 
 
 class WholePrompts:
@@ -65,7 +62,7 @@ class Chunks:
         """End the step at the pace, or as far beyond it as costs nothing more."""
         if self._paced < self._tokens:
             tokens = max(0, self._paced - self._work.tokens)
-            self._seconds = min(self._seconds, self._time_with(job, tokens) * _SAME_COST)
+            self._seconds = min(self._seconds, self._time_with(job, tokens) * SAME_COST)
 
     def offer(self, job: Job) -> int:
         """The largest chunk of this job that fits."""

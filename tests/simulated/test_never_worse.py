@@ -55,6 +55,12 @@ def test_small_prompts_share_the_fixed_cost_of_an_eager_step():
     assert worst_wait(small) < 1
 
 
+def test_waiting_for_more_prompts_leaves_time_for_the_step_itself():
+    rows = [*[(0, 50, 900)] * 12, *((2 + i / 7, 60 + 90 * (i % 5), 2) for i in range(60))]
+    run = watch(trace(*rows), on("eager", ours(slo={"ttft_ms": 300, "tpot_ms": 75})))
+    assert worst_wait(run.records[12:]) < 0.3
+
+
 @pytest.mark.parametrize("bound", [8, 20])
 def test_long_prompts_keep_the_bound_under_endless_short_ones(bound):
     rows = sorted([(1, 12_000, 1)] * 3 + [(i / 22, 500, 1) for i in range(660)])
