@@ -45,18 +45,20 @@ class Plan:
 
 
 class Policy(Queues):
+    _timeline_class, _budget_class = Timeline, Budget
+
     def __init__(self, settings: Settings, engine: Engine, view: EngineView) -> None:
         step_tokens = settings.step_tokens
         if engine.min_chunk > 1:  # a step must hold one such chunk, beside every decode
             step_tokens = max(step_tokens, engine.min_chunk + engine.seats * engine.decode_tokens)
         step_tokens = min(step_tokens, engine.step_tokens)
         self.cost = CostModel(engine.graph_sizes)
-        self.timeline = Timeline(self.cost)
+        self.timeline = self._timeline_class(self.cost)
         self.drafts = Drafts(engine.draft_lengths, self.cost) if engine.draft_lengths else None
         self.demand = Demand()
         self.limit = Reason.STEP_TOKENS  # what ended the last step that had prefill waiting
         self._usage = Usage()
-        self._budget = Budget(self.cost)
+        self._budget = self._budget_class(self.cost)
         self._forecast = MemoryForecast(engine)
         self._pace = Pace(step_tokens)
         self._passed: dict[Job, Reason] = {}

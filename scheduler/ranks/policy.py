@@ -7,20 +7,17 @@ ranks then hold or open the next step together. Each fills it from its own queue
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..admission.engine import EngineView
 from ..order.lateness import Demand
 from ..policy import Policy
-from ..settings import Engine, Settings
 from .budget import SharedBudget
 from .report import Prompts, Report, agree, largest
 from .timeline import SharedTimeline
 
 
 class RankPolicy(Policy):
-    def __init__(self, settings: Settings, engine: Engine, view: EngineView) -> None:
-        super().__init__(settings, engine, view)
-        self.timeline: SharedTimeline = SharedTimeline(self.cost)
-        self._budget: SharedBudget = SharedBudget(self.cost)
+    timeline: SharedTimeline
+    _budget: SharedBudget
+    _timeline_class, _budget_class = SharedTimeline, SharedBudget
 
     def report(self, now: float) -> Report:
         timing = self.timeline.report()

@@ -1,5 +1,7 @@
 """Fair shares and quotas, against vLLM's real scheduler."""
 
+from collections import Counter
+
 import pytest
 
 from ascend_serving.bench.run import Outcome
@@ -28,8 +30,11 @@ def test_busy_tenants_share_by_weight_whatever_their_prompts(mode, prompt):
     many = 60_000 // prompt
     rows = [(0, 200, 1)] * 800 + [(0, prompt, 1)] * many
     run = watch(trace(*rows, tenant=["a"] * 800 + ["b"] * many), ours(WFQ, **MODES[mode]))
-    a, b = (prompt_tokens(run, tenant, 0, 14) for tenant in "ab")
-    assert a / b == pytest.approx(3, rel=0.12)
+    served = Counter()
+    for step in run.steps:
+        for index, tokens in step.tokens.items():
+            served[run.records[index].tenant] += tokens * (served.total() < 180_000)
+    assert served["a"] / served["b"] == pytest.approx(3, rel=0.12)
 
 
 def test_a_long_idle_tenant_gets_no_burst():

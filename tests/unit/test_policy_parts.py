@@ -71,10 +71,31 @@ def test_a_change_of_speed_is_caught_within_200_steps(factor):
 
 def test_decode_steps_alone_show_that_prefill_has_slowed_too():
     model = trained()
-    for index in range(140):
+    for index in range(240):
         work = Work(1 + index % 9, context=900 * (1 + index % 9))
-        model.observe(work, device(work) * (1 if index < 100 else 2))
+        model.observe(work, device(work) * (1 if index < 200 else 2))
     assert worst_error(model, lambda work: 2 * device(work)) < 0.1
+
+
+def test_a_growing_batch_on_experts_is_not_taken_for_a_change_of_speed():
+    def experts(work):
+        return device(work, tile=1) + 0.025 * (1 - (15 / 16) ** (4 * work.tokens))
+
+    model = trained(experts)
+    for batch in range(1, 50):
+        work = Work(batch, context=1200 * batch)
+        for _ in range(12):
+            model.observe(work, experts(work))
+    assert worst_error(model, experts) < 0.15
+
+
+def test_a_plain_step_is_never_expected_to_outlast_one_with_a_small_chunk():
+    """The only plain steps so far had one decode, which says nothing of a hundred."""
+    model = trained()
+    for _ in range(3):
+        model.observe(Work(1, context=200), device(Work(1, context=200)))
+    decodes = Work(100, context=20_000)
+    assert NextStep(model, decodes, 8192, 16).plain < 1.1 * device(decodes)
 
 
 def test_graph_steps_are_padded_and_learned_apart_from_eager_ones():
