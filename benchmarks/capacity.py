@@ -20,7 +20,7 @@ from ascend_serving.bench.replica import Replica
 from ascend_serving.bench.simulate import Simulation
 from ascend_serving.bench.trace import Trace
 from benchmarks import tuning
-from benchmarks.conditions import hard_conditions, never_worse, random_condition
+from benchmarks.conditions import edge_conditions, hard_conditions, never_worse, random_condition
 from benchmarks.runs import Figures
 from benchmarks.workloads import WORKLOADS, Workload, load, say
 
@@ -191,7 +191,10 @@ def main() -> None:
     add = parser.add_argument
     add("folder", type=Path)
     add("--kernels", type=Path, help="LLMServingSim's timings of Llama-3.1-8B on an RTX PRO 6000")
-    add("--only", default=",".join([*(s.__name__ for s in sections), "conditions", "sweep"]))
+    add(
+        "--only",
+        default=",".join([*(s.__name__ for s in sections), "conditions", "edges", "sweep"]),
+    )
     add("--workloads", default=",".join(WORKLOADS))
     add("--skip", type=int, default=0, help="use a later part of each trace")
     add("--seeds", type=int, nargs=2, default=(0, 40), help="the sweep's first, and its end")
@@ -207,6 +210,8 @@ def main() -> None:
             print(f"{section.__name__}, geometric mean: {mean:.2f}x", flush=True)
     if "conditions" in only:
         never_worse("hard conditions", hard_conditions(folder, kernels), show_all=True)
+    if "edges" in only:
+        never_worse("edges", edge_conditions(folder), show_all=True)
     if "sweep" in only:
         drawn = (random_condition(seed, folder, kernels) for seed in range(*options.seeds))
         never_worse("sweep", drawn, show_all=False)

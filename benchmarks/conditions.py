@@ -105,6 +105,25 @@ def hard_conditions(folder: Path, kernels: Path | None) -> Iterator[Condition]:
         yield Condition("real kernels", work("kernels", 2, 0.05), 9)
 
 
+def edge_conditions(folder: Path) -> Iterator[Condition]:
+    """The kinds in which we have come nearest to a rule, or broken it."""
+    code, on = load(folder, "code", count=400), devices(None)
+    on["rough"] = on["8b-910b"].model_copy(update={"noise": 0.4, "overlapped": False})
+    chat, short = made_up(400, 700, 150, burst=1.5), made_up(600, 150, 60, burst=2)
+    tiny = made_up(500, 200, 8)
+    for name, trace, device, target, rate in (
+        ("tiny answers, busy from the start", tiny, "8b-h100", Target(0.5, 0.02), 220),
+        ("tiny answers, 40% noise", tiny, "rough", Target(0.5, 0.045), 40),
+        ("tiny answers, noise and overload", tiny, "noisy", Target(0.5, 0.075), 58),
+        ("tiny answers, experts", tiny, "experts", Target(0.3, 0.07), 12),
+        ("a tight TTFT, and stalls", short, "noisy", Target(0.3, 0.03), 15),
+        ("a tight TPOT, 40% noise", chat, "rough", Target(0.5, 0.024), 5),
+        ("a tight TTFT in overload", chat, "8b-910b", Target(0.5, 0.045), 14),
+        ("bursts, with cost in wide steps", code.trace, "stepped", Target(2.6, 0.075), 0.9),
+    ):
+        yield Condition(name, replace(code, trace=trace, profile=on[device], target=target), rate)
+
+
 def random_condition(seed: int, folder: Path, kernels: Path | None) -> Condition:
     rng = random.Random(seed)
     device, profile = rng.choice(list(devices(kernels).items()))
