@@ -110,12 +110,13 @@ def edge_conditions(folder: Path) -> Iterator[Condition]:
     code, on = load(folder, "code", count=400), devices(None)
     on["rough"] = on["8b-910b"].model_copy(update={"noise": 0.4, "overlapped": False})
     chat, short = made_up(400, 700, 150, burst=1.5), made_up(600, 150, 60, burst=2)
-    tiny = made_up(500, 200, 8)
+    tiny, conv = made_up(500, 200, 8), load(folder, "conv", 700, 400).trace
     for name, trace, device, target, rate in (
         ("tiny answers, busy from the start", tiny, "8b-h100", Target(0.5, 0.02), 220),
         ("tiny answers, 40% noise", tiny, "rough", Target(0.5, 0.045), 40),
         ("tiny answers, noise and overload", tiny, "noisy", Target(0.5, 0.075), 58),
         ("tiny answers, experts", tiny, "experts", Target(0.3, 0.07), 12),
+        ("a TTFT near a long prompt's own time", conv, "32b-4x910b", Target(0.8, 0.07), 1.2),
         ("a tight TTFT, and stalls", short, "noisy", Target(0.3, 0.03), 15),
         ("a tight TPOT, 40% noise", chat, "rough", Target(0.5, 0.024), 5),
         ("a tight TTFT in overload", chat, "8b-910b", Target(0.5, 0.045), 14),
