@@ -77,7 +77,7 @@ def probes(folder: Path) -> list[Condition]:
         Condition(
             "tight TTFT", replace(short, profile=on["32b-4x910b"], target=Target(0.8, 0.07)), 1.2
         ),
-        Condition("stepped", replace(short, profile=on["stepped"], target=Target(2, 0.12)), 6),
+        Condition("stepped", replace(short, profile=on["stepped"], target=Target(2, 0.08)), 5),
         hard["long prompts"],
         Condition("own targets", short, 6, every_twentieth={"tpot_ms": 22}),
         Condition("little memory", short, math.inf, {"kv_share": 0.1, "slo": False}),
