@@ -67,6 +67,7 @@ def probes(folder: Path) -> list[Condition]:
         Condition("conv, 7/s", conv, 7),
         Condition("conv, 12/s", conv, 12),
         Condition("code", code, 0.8),
+        Condition("code, a light load", replace(code, trace=code.trace.window(0, 300)), 0.1),
         Condition("experts", replace(short, profile=on["experts"], target=Target(2, 0.045)), 2.5),
         Condition(
             "eager, short prompts",
@@ -90,10 +91,12 @@ def changes(before: Figures, after: Figures) -> list[str]:
         after.requests_per_s / before.requests_per_s,
         after.latency_s / before.latency_s,
     )
+    tpot = after.tpot_ms.mean / before.tpot_ms.mean
     found = {
         f"{points:+.0f} points": abs(points) >= 1.5,
         f"throughput {throughput:.2f}x": abs(throughput - 1) >= 0.02,
         f"mean latency {latency:.2f}x": abs(latency - 1) >= 0.05,
+        f"mean TPOT {tpot:.2f}x": abs(tpot - 1) >= 0.05,
         f"worst wait {before.wait_s:.0f} to {after.wait_s:.0f} s": abs(after.wait_s - before.wait_s)
         > max(1, before.wait_s / 4),
         f"preemptions {before.preemptions} to {after.preemptions}": (
