@@ -157,6 +157,8 @@ class CostModel:
     def _read_rates(self, shape: Regression) -> None:
         self._per_context, self._per_pair, self._per_decode, self._per_draft = shape.weights[1:5]
         self._per_token = sum(shape.weights[5 + len(_SATURATIONS) :])  # however they are padded
+        # Where the batch hardly varies, the fit may put a step's fixed cost down to its decodes.
+        self._per_decode = min(self._per_decode, self._per_token)
         full = shape.predict(self._describe(Work().with_chunk(0, FULL_STEP))[1])
         self._overhead = max(0.0, full - self.prefill_time(0, FULL_STEP) / self._slowness)
         self.efficiency = 1 - self._overhead / full if full else 1.0

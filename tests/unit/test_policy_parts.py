@@ -98,6 +98,14 @@ def test_a_plain_step_is_never_expected_to_outlast_one_with_a_small_chunk():
     assert NextStep(model, decodes, 8192, 16).plain < 1.1 * device(decodes)
 
 
+def test_a_steady_batch_is_not_charged_the_fixed_cost_of_its_steps():
+    model = CostModel()
+    for work, noise in steps(400):
+        work = work._replace(decodes=8)
+        model.observe(work, (0.03 + device(work)) * noise)
+    assert model.decode_time(8, 0) < 3 * 8 * 70e-6
+
+
 def test_graph_steps_are_padded_and_learned_apart_from_eager_ones():
     sizes = (1, 8, 32)
     model = CostModel(sizes)
