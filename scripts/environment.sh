@@ -1,7 +1,7 @@
 # Sourced by the other scripts: makes an environment with the pinned dependencies, and puts it on
 # PATH. That is .venv with the newest vLLM, or .venv-$vllm if $vllm names another.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-newest=0.35
+newest=0.36
 python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' || newest=0.30
 vllm=${vllm:-$newest}
 venv=$root/.venv
