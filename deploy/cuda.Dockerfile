@@ -1,6 +1,6 @@
 # From the repository's root: docker build -f deploy/cuda.Dockerfile -t ascend-serving .
-# TAG is the version of vLLM. For an older one, add --build-arg TAG=v0.30.0 or v0.23.0.
-ARG TAG=v0.35.0
+# TAG is the version of vLLM. For an older one, add --build-arg TAG=v0.35.0, v0.30.0 or v0.23.0.
+ARG TAG=v0.36.0
 FROM vllm/vllm-openai:${TAG}
 
 # ModelArts runs a container as ma-user. An image may have given uid 1000 to another name.

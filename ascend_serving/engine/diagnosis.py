@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ascend_serving.engine.compat import ascend, check
+from ascend_serving.engine.compat import ascend, check, versions
 from ascend_serving.engine.plugin import NAME, cpu_platform, is_allowed
 from ascend_serving.engine.worker.op_choice import Verdict, choose, judge
 from ascend_serving.engine.worker.vendor_ops import (
@@ -38,7 +38,7 @@ def examine_machine() -> dict[str, Any]:
     """All that can be told before vLLM is imported."""
     problems = version_mismatches()
     if installed_version("vllm") is None:
-        problems.append(f"vLLM is not installed. Install vLLM {check.tested_versions()}.")
+        problems.append(f"vLLM is not installed. Install vLLM {versions.tested_versions()}.")
     fit = not problems
 
     registered = NAME in metadata.entry_points(group="vllm.general_plugins").names
@@ -90,11 +90,11 @@ def examine_vllm(device: Device) -> tuple[dict[str, Any], list[str]]:
     changed = {part.name.lower(): check.problems([part]) for part in parts}
     problems = [
         f"{check.USERS[part]} cannot run on this vLLM: {'; '.join(found)}. "
-        f"Install vLLM {check.tested_versions()}."
+        f"Install vLLM {versions.tested_versions()}."
         for part, found in zip(parts, changed.values(), strict=True)
         if found
     ]
-    return {"passed": not problems, "tested": check.is_tested(), "changed": changed}, problems
+    return {"passed": not problems, "tested": versions.is_tested(), "changed": changed}, problems
 
 
 def examine_ops(device: Device, on: str) -> tuple[dict[str, Any], list[str]]:

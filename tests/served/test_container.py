@@ -14,7 +14,7 @@ import pytest
 
 from ascend_serving.container import command as container_command
 from ascend_serving.container.command import find_model, serve_line
-from ascend_serving.engine.compat.check import TESTED
+from ascend_serving.engine.compat.versions import TESTED
 from ascend_serving.errors import UserError
 from tests.support.clients import http
 from tests.support.models import real_model
@@ -89,10 +89,12 @@ def test_canns_scripts_load_as_in_the_vendors_image_and_see_none_of_our_flags(tm
     assert printed == f"{loaded} -m ascend_serving.container --port=2\n"
 
 
-@pytest.mark.parametrize("device", ["ascend", "cuda"])
-def test_the_images_start_from_the_newest_tested_version(device):
-    dockerfile = (Path(__file__).parents[2] / f"deploy/{device}.Dockerfile").read_text()
-    assert f"\nARG TAG=v{TESTED[-1]}." in dockerfile
+def test_the_images_start_from_the_newest_tested_version():
+    root = Path(__file__).parents[2]
+    pins = root.glob("scripts/requirements-npu-*.txt")
+    newest = {"cuda": TESTED[-1], "ascend": max(file.stem.split("-")[-1] for file in pins)}
+    for device, release in newest.items():
+        assert f"\nARG TAG=v{release}." in (root / f"deploy/{device}.Dockerfile").read_text()
 
 
 @pytest.fixture

@@ -5,11 +5,12 @@ import subprocess
 import sys
 import types
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 import ascend_serving
-from ascend_serving.engine.compat import check, emulation
+from ascend_serving.engine.compat import check, emulation, versions
 from ascend_serving.engine.compat.symbol import Symbol
 from ascend_serving.engine.diagnosis import examine_vllm
 from ascend_serving.ops.device import Device
@@ -59,12 +60,47 @@ def test_a_symbol_checks_its_name_and_signature(engine, spelling, problem):
     assert problem in found if problem else found is None
 
 
-def test_an_optional_symbol_may_be_absent_but_not_changed(engine):
-    assert Symbol("upstream:Engine.pool", optional=True).problem() is None
-    assert Symbol("upstream:Engine.step(self)", optional=True).problem()
+@pytest.fixture
+def pretend(monkeypatch):
+    def install(release):
+        monkeypatch.setattr(versions, "version", lambda _: release)
+        versions.installed.cache_clear()
+
+    yield install
+    versions.installed.cache_clear()
 
 
-def test_the_first_spelling_that_fits_is_wrapped(engine):
+@pytest.mark.parametrize(
+    ("release", "span", "required"),
+    [
+        ("0.23.0", {"since": "0.30"}, False),
+        ("0.30.0rc2", {"since": "0.30"}, True),
+        ("0.100.0", {"since": "0.30"}, True),
+        ("0.30.1", {"before": "0.35"}, True),
+        ("0.35.0+empty", {"before": "0.35"}, False),
+        ("0.35.0", {"since": "0.30", "before": "0.36"}, True),
+        ("0.36.0", {"with_package": "pytest"}, True),
+        ("0.36.0", {"with_package": "not_installed"}, False),
+    ],
+)
+def test_a_name_may_be_absent_only_outside_its_versions(engine, pretend, release, span, required):
+    pretend(release)
+    assert bool(Symbol("upstream:Engine.pool", **span).problem()) == required
+    assert Symbol("upstream:Engine.step(self)", **span).problem(), "and it may never change"
+
+
+@pytest.mark.parametrize(
+    ("release", "problem"),
+    [("0.23.0", None), (versions.TESTED[-1], "upstream.Engine.pool is missing"), ("9.0", "pool")],
+)
+def test_an_old_spelling_is_no_fallback_for_a_new_vllm(engine, pretend, release, problem):
+    pretend(release)
+    found = Symbol("upstream:Engine.pool", "upstream:Engine.queue").problem()
+    assert problem in found if problem else found is None
+
+
+def test_the_first_spelling_that_fits_is_wrapped(engine, pretend):
+    pretend("0.23.0")
     step = Symbol("gone:Engine.step", "upstream:Engine.step(self, request, ...)")
     step.wrap(
         lambda original, self, request, *args, **more: original(self, -request, *args, **more)
@@ -86,11 +122,21 @@ def test_doctor_names_what_changed_and_whom_it_stops(monkeypatch):
     assert problem.startswith("--emulate cannot run on this vLLM: vllm.config.Gone is missing.")
 
 
-def test_only_an_untested_version_gets_a_warning(monkeypatch):
-    monkeypatch.setattr(check, "version", lambda _: "0.35.1rc2+empty")
-    assert check.untested_warning() is None
-    monkeypatch.setattr(check, "version", lambda _: "0.36.0")
-    assert "0.36.0" in check.untested_warning()
+@pytest.mark.parametrize("keys", [{"ascend_scheduler_config": {"enabled": True}}])
+def test_start_up_says_when_vllm_is_untested(qwen, monkeypatch, keys):
+    from vllm.engine.arg_utils import EngineArgs
+
+    from ascend_serving.engine.launch import hooks
+
+    def warnings():
+        monkeypatch.setattr(hooks, "logger", Mock())
+        EngineArgs(qwen, skip_tokenizer_init=True, additional_config=keys).create_engine_config()
+        return [call.args[1] for call in hooks.logger.warning_once.mock_calls]
+
+    assert warnings() == []
+    monkeypatch.setattr(versions, "TESTED", ("0.1", "0.2"))
+    (warning,) = warnings()
+    assert f"untested with vLLM {versions.installed()}. It is tested with 0.1 and 0.2" in warning
 
 
 @pytest.mark.slow
@@ -100,7 +146,9 @@ import vllm.utils
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.input_processor import InputProcessor
+from ascend_serving.engine.compat import versions
 
+versions.TESTED = ("0.1", "99.0")
 del Scheduler._mamba_block_aligned_split, vllm.utils.length_from_prompt_token_ids_or_embeds
 InputProcessor._validate_params = lambda self, request, params: None
 for keys in ({{}}, {{"ascend_scheduler_config": {{"enabled": True}}}}):

@@ -9,12 +9,12 @@ from ascend_serving.engine.compat.symbol import Symbol
 
 IS_310P = Symbol("vllm_ascend.device.device_config:is_310p()", "vllm_ascend.utils:is_310p()")
 SEQUENCE_PARALLEL = Symbol("vllm_ascend.utils:enable_sp(vllm_config)")
-FLASHCOMM2 = Symbol("vllm_ascend.utils:flashcomm2_enable()", optional=True)
+FLASHCOMM2 = Symbol("vllm_ascend.utils:flashcomm2_enable()", before="0.30")
 # The settings are dataclasses in the versions that reject a key which is not one of the fields.
 _SETTINGS = "vllm_ascend.ascend_config:{}.__pydantic_fields__"
-TOP_LEVEL_KEYS = Symbol(_SETTINGS.format("AscendConfig"), optional=True)
-SCHEDULER_KEYS = Symbol(_SETTINGS.format("SchedulerConfig"), optional=True)
-COMPILATION_KEYS = Symbol(_SETTINGS.format("AscendCompilationConfig"), optional=True)
+TOP_LEVEL_KEYS = Symbol(_SETTINGS.format("AscendConfig"), since="0.35")
+SCHEDULER_KEYS = Symbol(_SETTINGS.format("SchedulerConfig"), since="0.35")
+COMPILATION_KEYS = Symbol(_SETTINGS.format("AscendCompilationConfig"), since="0.35")
 
 
 def on_npu() -> bool:

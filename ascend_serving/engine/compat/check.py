@@ -5,17 +5,16 @@ import pkgutil
 from collections.abc import Collection, Iterator
 from enum import Enum
 from importlib import import_module
-from importlib.metadata import version
 from pathlib import Path
-
-from packaging.version import Version
 
 import ascend_serving
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.engine import compat
 from ascend_serving.engine.compat.symbol import Symbol
+from ascend_serving.engine.compat.versions import installed, tested_versions
+from ascend_serving.engine.compat.versions import is_tested as is_tested
+from ascend_serving.engine.compat.versions import untested_warning as untested_warning
 
-TESTED = ("0.23", "0.30", "0.35")
 _ROOT = Path(ascend_serving.__file__).parent
 
 
@@ -26,7 +25,7 @@ class Part(Enum):
     SERVER = ("server", "recording"), ("server",)
     CPU = ("cpu",), ("engine/cpu",)
     ASCEND = ("ascend",), ()
-    EMULATION = ("emulation",), ("bench/emulation",)
+    EMULATION = ("emulation", "simulation"), ("bench/emulation",)
     COMMANDS = ("commands", "simulation"), ("bench", "cli")
 
 
@@ -51,42 +50,25 @@ def require(parts: Collection[Part]) -> None:
         no_platform = Part.CPU in parts and problems([Part.CPU])
         otherwise = "use an accelerator" if no_platform else "launch without our keys"
         raise LaunchError(
-            f"ascend-serving cannot run on vLLM {version('vllm')}: {'; '.join(found)}. "
+            f"ascend-serving cannot run on vLLM {installed()}: {'; '.join(found)}. "
             f"Install vLLM {tested_versions()}, or {otherwise}."
         )
 
 
-def is_tested() -> bool:
-    installed = Version(version("vllm"))
-    return f"{installed.major}.{installed.minor}" in TESTED
-
-
-def untested_warning() -> str | None:
-    if is_tested():
-        return None
-    return (
-        f"vLLM {version('vllm')} has every name that ascend-serving uses, but only "
-        f"{tested_versions('and')} are tested."
-    )
-
-
-def tested_versions(conjunction: str = "or") -> str:
-    return f"{', '.join(TESTED[:-1])} {conjunction} {TESTED[-1]}"
-
-
 def symbols(part: Part) -> Iterator[Symbol]:
     for module in pkgutil.iter_modules(compat.__path__):
-        if _part_of_module(module.name) is part:
-            values = vars(import_module(f"{compat.__name__}.{module.name}")).values()
-            yield from (value for value in values if isinstance(value, Symbol))
+        if part in _parts_of_module(module.name):
+            for value in vars(import_module(f"{compat.__name__}.{module.name}")).values():
+                group = value if isinstance(value, tuple) else (value,)
+                yield from (member for member in group if isinstance(member, Symbol))
     for folder in part.value[1]:
         for file in sorted((_ROOT / folder).rglob("*.py")):
             if _part_of_file(file) is part:
                 yield from _imports(file)
 
 
-def _part_of_module(name: str) -> Part:
-    return next((part for part in Part if name.startswith(part.value[0])), Part.ENGINE)
+def _parts_of_module(name: str) -> list[Part]:
+    return [part for part in Part if name.startswith(part.value[0])] or [Part.ENGINE]
 
 
 def _part_of_file(file: Path) -> Part | None:

@@ -8,8 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ascend_serving.engine.compat.check import untested_warning
 from ascend_serving.engine.compat.symbol import Symbol
+from ascend_serving.engine.compat.versions import is_tested
 
 _PLUGINS = ("vllm.general_plugins", "vllm.platform_plugins")
 _PLUGINS_WITHOUT_FLAGS = {"vllm", "vllm_ascend", "ascend_serving"}
@@ -24,9 +24,9 @@ VALIDATE_SERVE_ARGS = Symbol(
     "vllm.entrypoints.launchers.cli_args:validate_parsed_serve_args(args)",
     "vllm.entrypoints.openai.cli_args:validate_parsed_serve_args(args)",
 )
-PREFILL_INTERVAL = Symbol("vllm.config:SchedulerConfig.prefill_schedule_interval", optional=True)
+PREFILL_INTERVAL = Symbol("vllm.config:SchedulerConfig.prefill_schedule_interval", since="0.30")
 INTERVAL_ON_ONE_RANK = Symbol(
-    "vllm.v1.engine.core:EngineCore.prefill_schedule_interval", optional=True
+    "vllm.v1.engine.core:EngineCore.prefill_schedule_interval", since="0.35"
 )
 
 
@@ -37,7 +37,7 @@ def has_prefill_interval(ranks: int) -> bool:
 
 def prefill_interval(config: Any) -> int:
     """The engine lets prefill into one step in this many, by an argument to `schedule`."""
-    return config.scheduler_config.prefill_schedule_interval if PREFILL_INTERVAL.exists else 1
+    return PREFILL_INTERVAL.read(config.scheduler_config, 1)
 
 
 def flag_actions(parser: argparse.ArgumentParser) -> dict[str, Any]:
@@ -84,7 +84,7 @@ def values_in_source() -> dict[str, type | tuple[str, ...]]:
 def _source_has_every_flag() -> bool:
     points = metadata.entry_points()
     owners = {p.module.split(".")[0] for group in _PLUGINS for p in points.select(group=group)}
-    return not untested_warning() and owners <= _PLUGINS_WITHOUT_FLAGS
+    return is_tested() and owners <= _PLUGINS_WITHOUT_FLAGS
 
 
 def _source(pattern: str) -> str:

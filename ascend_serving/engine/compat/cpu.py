@@ -7,7 +7,7 @@ from typing import Any
 from ascend_serving.engine.compat.symbol import Symbol
 
 # While a vLLM can be told to use the V1 model runner, we use that one.
-V1_SWITCH = Symbol("vllm.envs:VLLM_USE_V2_MODEL_RUNNER", optional=True)
+V1_SWITCH = Symbol("vllm.envs:VLLM_USE_V2_MODEL_RUNNER", before="0.35")
 
 
 class V1Symbol(Symbol):
@@ -26,8 +26,8 @@ class StandaloneSymbol(Symbol):
 
 NATIVE_BF16 = Symbol("torch.cpu:_is_avx512_bf16_supported()")
 INSPECT_MODEL = Symbol("vllm.model_executor.models.registry:_run_in_subprocess(fn)")
-JIT_WARM_UP = Symbol("vllm.config.kernel:KernelConfig.enable_jit_warmup", optional=True)
-KV_LAYOUTS = Symbol("vllm.v1.kv_cache_interface:KVCacheLayout", optional=True)
+JIT_WARM_UP = Symbol("vllm.config.kernel:KernelConfig.enable_jit_warmup", since="0.30")
+KV_LAYOUTS = Symbol("vllm.v1.kv_cache_interface:KVCacheLayout", since="0.30")
 HAS_TRITON = Symbol("vllm.triton_utils:HAS_TRITON")
 TOP_K_HAS_TRITON = Symbol("vllm.v1.sample.ops.topk_topp_sampler:HAS_TRITON")
 USES_AMX_KERNEL = Symbol("vllm.model_executor.layers.utils:check_cpu_sgl_kernel(n, k, dtype)")

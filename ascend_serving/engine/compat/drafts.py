@@ -6,7 +6,7 @@ from typing import Any
 from ascend_serving.engine.compat.symbol import Symbol
 
 # From 0.30, `schedule()` looks up each step's draft length here, by the size of the batch.
-TABLE = Symbol("vllm.v1.core.sched.scheduler:Scheduler.dynamic_sd_lookup", optional=True)
+TABLE = Symbol("vllm.v1.core.sched.scheduler:Scheduler.dynamic_sd_lookup", since="0.30")
 # These draft one token after another, so they can stop early.
 STEPWISE = ("ngram", "mtp", "eagle", "eagle3", "draft_model")
 

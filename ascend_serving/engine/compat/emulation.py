@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ascend_serving.engine.compat.simulation import attention_layer, spec_of
 from ascend_serving.engine.compat.symbol import Symbol
 
 BATCH_DEFAULTS = Symbol("vllm.engine.arg_utils:EngineArgs.get_batch_defaults(cls, world_size)")
@@ -13,19 +14,16 @@ _STORE_CLIENT = Symbol("vllm.distributed.utils:get_cached_tcp_store_client(host,
 _GLOO_GROUP = Symbol(
     "vllm.distributed.utils:init_gloo_process_group(prefix_store, group_rank, group_size, timeout)"
 )
-_ATTENTION_SPEC = Symbol(
-    "vllm.v1.kv_cache_interface:FullAttentionSpec", "vllm.v1.kv_cache_interface:AttentionSpec"
-)
 _LAYER_CONFIG = Symbol(
     "vllm.v1.core.single_type_kv_cache_manager:FullAttentionManager.layer_config(cls, spec)",
-    optional=True,
+    since="0.35",
 )
-_OUTPUT_INDEX = Symbol("vllm.v1.outputs:ModelRunnerOutput.req_id_to_index", optional=True)
+_OUTPUT_INDEX = Symbol("vllm.v1.outputs:ModelRunnerOutput.req_id_to_index", before="0.35")
 _DRAFT_LENGTH = Symbol(
-    "vllm.v1.core.sched.output:SchedulerOutput.num_spec_tokens_to_schedule", optional=True
+    "vllm.v1.core.sched.output:SchedulerOutput.num_spec_tokens_to_schedule", since="0.30"
 )
 _MASKS_ARE_PADDED = Symbol(
-    "vllm.v1.core.sched.output:SchedulerOutput.has_structured_output_spec_decode", optional=True
+    "vllm.v1.core.sched.output:SchedulerOutput.has_structured_output_spec_decode", since="0.35"
 )
 
 
@@ -36,14 +34,7 @@ class KVCacheAnswers:
     cache_config: Any
 
     def attention_spec(self) -> Any:
-        import torch
-
-        return _ATTENTION_SPEC.get()(
-            block_size=self.cache_config.block_size,
-            num_kv_heads=1,
-            head_size=1,
-            dtype=torch.float16,
-        )
+        return spec_of(attention_layer(self.cache_config.block_size))
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
         return {self.LAYER: self.attention_spec()}
@@ -78,7 +69,7 @@ def runner_output(req_ids: list[str], **fields: Any) -> Any:
 
 def draft_length(step: Any, configured: int) -> int:
     """How many tokens the scheduler wants drafted after this step."""
-    return step.num_spec_tokens_to_schedule if _DRAFT_LENGTH.exists else configured
+    return _DRAFT_LENGTH.read(step, configured)
 
 
 def first_masks(step: Any, grammar: Any) -> Iterator[tuple[str, Any]]:

@@ -6,10 +6,9 @@ from ascend_serving.config.model_source import not_cached
 from ascend_serving.engine.compat.symbol import Symbol
 
 LIST_FILES = Symbol(
-    "vllm.transformers_utils.utils:modelscope_list_repo_files(repo_id, revision=, token=)",
-    optional=True,
+    "vllm.transformers_utils.utils:modelscope_list_repo_files(repo_id, revision=, token=)"
 )
-CACHED_PATH = Symbol("vllm.engine.arg_utils:get_model_path(model, ...)", optional=True)
+CACHED_PATH = Symbol("vllm.engine.arg_utils:get_model_path(model, ...)")
 
 
 def mend_modelscope_listing() -> None:

@@ -25,6 +25,8 @@ HASHER = Symbol(
     f"{_UTILS}:get_request_block_hasher(hash_block_size, caching_hash_fn)",
     f"{_UTILS}:get_request_block_hasher(block_size, caching_hash_fn)",
 )
+HASH_LOOKAHEAD = Symbol("vllm.config:VllmConfig.num_hash_lookahead_tokens", since="0.35")
+WATERMARK = Symbol("vllm.v1.core.kv_cache_manager:KVCacheManager.watermark_blocks", since="0.30")
 MANAGERS = Symbol(f"{_COORDINATOR}.single_type_managers")
 FORGET = Symbol(
     "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager.free(self, request_id)"
@@ -107,14 +109,14 @@ def count_blocks(manager: Any, tokens: int, with_lookahead: int) -> int:
 
 def watermark_blocks(manager: Any) -> int:
     """What `--watermark` keeps free of new requests while others run."""
-    return getattr(manager, "watermark_blocks", 0)
+    return WATERMARK.read(manager, 0)
 
 
 def block_hasher(config: Any, block_size: int) -> Any:
     from vllm.utils.hashing import get_hash_fn_by_name
 
     function = get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo)
-    lookahead = getattr(config, "num_hash_lookahead_tokens", 0)
+    lookahead = HASH_LOOKAHEAD.read(config, 0)
     return HASHER.get()(
         block_size, function, **HASHER.only_taken(num_hash_lookahead_tokens=lookahead)
     )

@@ -25,38 +25,46 @@ LOAD_CHAT_TEMPLATE = Symbol(
     "vllm.renderers.chat_utils:load_chat_template(chat_template)",
     "vllm.entrypoints.chat_utils:load_chat_template(chat_template)",
 )
+DIFFUSION = Symbol("vllm.config:VllmConfig.diffusion_config", since="0.30")
 
-# Settings of vLLM's own policy, which ours replaces. Each version has only some.
-_POLICY_FLAGS = (
-    "long_prefill_token_threshold",
-    "long_prefill_token_threshold_adaptive",
-    "max_num_partial_prefills",
-    "max_long_partial_prefills",
-    "cache_aware_admission_window",
-    "cache_aware_admission_threshold",
+# Settings of vLLM's own policy, which ours replaces.
+POLICY_FLAGS = (
+    Symbol(f"{_ARGS}.long_prefill_token_threshold"),
+    Symbol(f"{_ARGS}.long_prefill_token_threshold_adaptive", since="0.35"),
+    Symbol(f"{_ARGS}.max_num_partial_prefills", before="0.30"),
+    Symbol(f"{_ARGS}.max_long_partial_prefills", before="0.30"),
+    Symbol(f"{_ARGS}.cache_aware_admission_window", since="0.35"),
+    Symbol(f"{_ARGS}.cache_aware_admission_threshold", since="0.35"),
+    Symbol(f"{_ARGS}.enable_prefill_hold", since="0.36"),
 )
-_GRAPH_SIZES = (
-    "cudagraph_capture_sizes",
-    "max_cudagraph_capture_size",
-    "prefill_cudagraph_capture_token_sizes",
-    "max_prefill_cudagraph_capture_tokens",
-    "decode_cudagraph_capture_request_sizes",
-    "max_decode_cudagraph_capture_requests",
+_COMPILATION = "vllm.config:CompilationConfig"
+GRAPH_FLAGS = (
+    Symbol(f"{_ARGS}.cudagraph_capture_sizes"),
+    Symbol(f"{_ARGS}.max_cudagraph_capture_size"),
+)
+GRAPH_KEYS = (
+    Symbol(f"{_COMPILATION}.cudagraph_capture_sizes"),
+    Symbol(f"{_COMPILATION}.max_cudagraph_capture_size"),
+    Symbol(f"{_COMPILATION}.prefill_cudagraph_capture_token_sizes", since="0.35"),
+    Symbol(f"{_COMPILATION}.max_prefill_cudagraph_capture_tokens", since="0.35"),
+    Symbol(f"{_COMPILATION}.decode_cudagraph_capture_request_sizes", since="0.35"),
+    Symbol(f"{_COMPILATION}.max_decode_cudagraph_capture_requests", since="0.35"),
 )
 
 
 def sets_graph_sizes(args: Any) -> bool:
-    sections = (args, args.compilation_config)
-    return any(getattr(section, name, None) for section in sections for name in _GRAPH_SIZES)
+    return any(flag.read(args, None) for flag in GRAPH_FLAGS) or any(
+        key.read(args.compilation_config, None) for key in GRAPH_KEYS
+    )
 
 
 def policy_flags(args: Any) -> dict[str, Any]:
     """Those that this vLLM has, with their defaults."""
-    return {name: getattr(type(args), name) for name in _POLICY_FLAGS if hasattr(args, name)}
+    return {flag.name: getattr(type(args), flag.name) for flag in POLICY_FLAGS if flag.exists}
 
 
 def is_diffusion(config: Any) -> bool:
-    return getattr(config, "diffusion_config", None) is not None
+    return DIFFUSION.read(config, None) is not None
 
 
 def option(parser: Any, flag: str) -> Any:

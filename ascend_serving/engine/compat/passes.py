@@ -4,7 +4,7 @@ from typing import Any
 
 from ascend_serving.engine.compat.symbol import Symbol
 
-SEQUENCE_PARALLEL_PASS = Symbol("vllm.config.compilation:PassConfig.enable_sp", optional=True)
+SEQUENCE_PARALLEL_PASS = Symbol("vllm.config.compilation:PassConfig.enable_sp", before="0.35")
 
 
 def passes_shard_norms(pass_config: Any) -> bool:

@@ -8,8 +8,8 @@ from ascend_serving.engine.compat.symbol import Symbol
 _ENGINE = "vllm.v1.engine.core:DPEngineCoreProc"
 END_OF_TURN = Symbol(f"{_ENGINE}._has_global_unfinished_reqs(self, local_unfinished)")
 TURN = Symbol(f"{_ENGINE}.step_counter")
-_SYNC_INTERVAL = Symbol("vllm.config:ParallelConfig.dp_sync_interval", optional=True)
-_FAULT_TOLERANCE = Symbol("vllm.config:ParallelConfig.enable_fault_tolerance", optional=True)
+_SYNC_INTERVAL = Symbol("vllm.config:ParallelConfig.dp_sync_interval", since="0.30")
+_FAULT_TOLERANCE = Symbol("vllm.config:ParallelConfig.enable_fault_tolerance", since="0.30")
 # This sets the engine's `dp_group` and `dp_store`.
 JOIN = Symbol(f"{_ENGINE}._init_data_parallel(self, vllm_config)")
 
@@ -33,7 +33,7 @@ def after_each_turn(start: Callable[[Any], Callable[[], None]]) -> None:
 
 def sync_interval(config: Any) -> int:
     """In one turn of this many, the ranks ask each other whether any has a request left."""
-    return config.parallel_config.dp_sync_interval if _SYNC_INTERVAL.exists else 32
+    return _SYNC_INTERVAL.read(config.parallel_config, 32)
 
 
 def has_just_synced(core: Any) -> bool:
@@ -46,6 +46,6 @@ def regrouping_flag(config: Any) -> str | None:
     parallel = config.parallel_config
     if parallel.enable_elastic_ep:
         return "--enable-elastic-ep"
-    if _FAULT_TOLERANCE.exists and parallel.enable_fault_tolerance:
+    if _FAULT_TOLERANCE.read(parallel, False):
         return "--enable-fault-tolerance"
     return None

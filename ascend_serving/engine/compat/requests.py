@@ -11,7 +11,7 @@ PROCESS_INPUTS = Symbol(
 )
 VALIDATION_ERROR = Symbol("vllm.exceptions:VLLMValidationError")
 # It is gone where the V1 model runner is.
-RUNNER_CHOICE = Symbol("vllm.config:VllmConfig.use_v2_model_runner", optional=True)
+RUNNER_CHOICE = Symbol("vllm.config:VllmConfig.use_v2_model_runner", before="0.35")
 
 # The V2 model runners keep these lists in tables of a fixed width, and die of a longer one.
 _BIAS = "vllm.v1.worker.gpu.sample.logit_bias"
@@ -21,7 +21,7 @@ MAX_STOP_TOKENS = Symbol(f"{_BIAS}:MAX_NUM_STOP_TOKEN_IDS")
 
 _GRAMMARS = "vllm.v1.structured_output:StructuredOutputManager"
 # A vLLM with this has a backend for each request, and itself refuses what does not compile.
-BACKEND_BY_NAME = Symbol(f"{_GRAMMARS}._get_backend", optional=True)
+BACKEND_BY_NAME = Symbol(f"{_GRAMMARS}._get_backend", since="0.35")
 START_GRAMMAR = Symbol(f"{_GRAMMARS}.grammar_init(self, request)")
 COMPILE_GRAMMAR = Symbol(
     f"{_GRAMMARS}._create_grammar(request, backend)", f"{_GRAMMARS}._create_grammar(self, request)"

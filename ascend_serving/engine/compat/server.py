@@ -6,12 +6,10 @@ import re
 import signal
 from collections.abc import Callable
 from functools import cache, partial
-from importlib.metadata import version
 from typing import Any
 
-from packaging.version import Version
-
 from ascend_serving.engine.compat.symbol import Symbol
+from ascend_serving.engine.compat.versions import is_before
 
 _CLIENT = "vllm.v1.engine.async_llm:AsyncLLM"
 _RESPONSES = "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses"
@@ -21,18 +19,23 @@ _TOKENS = (
     "vllm.entrypoints.scale_out.token_in_token_out.serving:ServingTokens",
     "vllm.entrypoints.serve.disagg.serving:ServingTokens",
 )
+_CLI_ARGS = ("common", "launchers", "openai")
 _MEDIA = (
     "vllm.renderers.chat_utils.item_tracker",
     "vllm.renderers.chat_utils",
     "vllm.entrypoints.chat_utils",
 )
 
-# Starting and stopping.
+# Starting and stopping. The launch hooks read these settings wherever a command has them.
+FRONTEND_SETTINGS = tuple(
+    Symbol(*(f"vllm.entrypoints.{at}.cli_args:FrontendArgs.{name}" for at in _CLI_ARGS))
+    for name in ("middleware", "chat_template", "default_chat_template_kwargs")
+)
 SET_UP_ENVIRONMENT = Symbol(
     "vllm.entrypoints.common.startup:cli_env_setup()",
     "vllm.entrypoints.serve.utils.api_utils:cli_env_setup()",
 )
-CONFIGURE_LOGGING = Symbol("vllm.logger:configure_logging_from_args(args)", optional=True)
+CONFIGURE_LOGGING = Symbol("vllm.logger:configure_logging_from_args(args)", since="0.35")
 LOAD_PLUGINS = Symbol("vllm.plugins:load_general_plugins()")
 HTTP_STARTUP = Symbol("uvicorn:Server.startup(self, ...)")
 HTTP_SIGNAL = Symbol("uvicorn:Server.handle_exit(self, ...)")
@@ -49,8 +52,8 @@ CHEAPEST_ENGINE_CALL = Symbol("vllm.v1.engine.core:EngineCore.is_scheduler_pause
 # A request's way to the engine and back.
 GENERATE = Symbol(f"{_CLIENT}.generate(self, prompt, sampling_params, request_id, ...)")
 ENCODE = Symbol(f"{_CLIENT}.encode(self, prompt, pooling_params, request_id, ...)")
-CHECK_QUEUE_LIMITS = Symbol(f"{_CLIENT}.check_admission(self, ...)", optional=True)
-SESSION_ID = Symbol("vllm.v1.engine:EngineCoreRequest.session_id", optional=True)
+CHECK_QUEUE_LIMITS = Symbol(f"{_CLIENT}.check_admission(self, ...)", since="0.30")
+SESSION_ID = Symbol("vllm.v1.engine:EngineCoreRequest.session_id", since="0.30")
 GATHER_SAMPLES = Symbol(
     "vllm.v1.engine.parallel_sampling:ParentRequest.get_outputs"
     "(self, child_request_id, completion_output, ...)"
@@ -67,7 +70,7 @@ ERROR_RESPONSE = Symbol(
 )
 
 # Work that vLLM hands to a thread.
-INPUT_THREADS = Symbol("vllm.v1.engine.input_processor:make_async(func, ...)", optional=True)
+INPUT_THREADS = Symbol("vllm.v1.engine.input_processor:make_async(func, ...)", since="0.30")
 POOLING_THREADS = Symbol(
     "vllm.entrypoints.pooling.base.io_processor:make_async(func, ...)",
     "vllm.entrypoints.pooling.base.serving:make_async(func, ...)",
@@ -89,9 +92,13 @@ STREAM_TOKENS = Symbol(
 CREATE_MESSAGES = Symbol(f"{_MESSAGES}.create_messages(self, ...)")
 COUNT_TOKENS = Symbol(f"{_MESSAGES}.count_tokens(self, ...)")
 STREAM_MESSAGES = Symbol(f"{_MESSAGES}.message_stream_converter(self, generator, ...)")
-CREATE_COHERE_CHAT = Symbol(f"{_COHERE}.create_chat_v2(self, ...)", optional=True)
+CREATE_COHERE_CHAT = Symbol(
+    f"{_COHERE}.create_chat_v2(self, ...)", since="0.30", with_package="cohere"
+)
 STREAM_COHERE_CHAT = Symbol(
-    f"{_COHERE}._chat_completion_stream_to_v2(self, generator, ...)", optional=True
+    f"{_COHERE}._chat_completion_stream_to_v2(self, generator, ...)",
+    since="0.30",
+    with_package="cohere",
 )
 CREATE_RESPONSE = Symbol(f"{_RESPONSES}.create_responses(self, request, ...)")
 RETRIEVE_RESPONSE = Symbol(f"{_RESPONSES}.retrieve_responses(self, response_id, ...)")
@@ -111,10 +118,9 @@ STORED_EVENTS = Symbol(f"{_RESPONSES}.event_store")
 RESPONSE_TASKS = Symbol(f"{_RESPONSES}.background_tasks")
 
 # Faults that vLLM has since mended, which no name or signature shows.
-_INSTALLED = Version(version("vllm")).release[:2]
-FAILS_ON_NULL_MAX_TOKENS = _INSTALLED < (0, 30)
-TOKEN_ROUTE_LOSES_CHOICES = _INSTALLED < (0, 30)
-TOKEN_STREAM_LOSES_CHOICES = _INSTALLED < (0, 35)
+FAILS_ON_NULL_MAX_TOKENS = is_before("0.30")
+TOKEN_ROUTE_LOSES_CHOICES = is_before("0.30")
+TOKEN_STREAM_LOSES_CHOICES = is_before("0.35")
 
 
 def configure_logging(args: Any) -> None:

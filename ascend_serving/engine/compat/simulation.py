@@ -7,11 +7,18 @@ from ascend_serving.engine.compat.symbol import Symbol
 _INTERFACE = "vllm.v1.kv_cache_interface"
 
 GROUP = Symbol(f"{_INTERFACE}:KVCacheGroup.from_layers", f"{_INTERFACE}:KVCacheGroupSpec")
-ATTENTION = Symbol(f"{_INTERFACE}:FullAttentionSpec", f"{_INTERFACE}:AttentionSpec")
+# While there is a class for full attention, the other is only its base.
+FULL_ATTENTION = Symbol(f"{_INTERFACE}:FullAttentionSpec", before="0.35")
+ATTENTION = Symbol(f"{_INTERFACE}:AttentionSpec")
 TENSOR = Symbol(
     f"{_INTERFACE}:KVCacheTensor(size, layers, layer_stride=, block_stride=)",
     f"{_INTERFACE}:KVCacheTensor(size, shared_by)",
 )
+MANAGER_CONFIG = Symbol(
+    "vllm.v1.core.single_type_kv_cache_manager:FullAttentionManager.config(cls)", since="0.35"
+)
+LAYER_CONFIG = Symbol(f"{_INTERFACE}:KVCacheLayerConfig", since="0.35")
+CACHE_CONFIG = Symbol(f"{_INTERFACE}:KVCacheConfig")
 
 
 def layers_name_their_manager() -> bool:
@@ -21,13 +28,11 @@ def layers_name_their_manager() -> bool:
 def attention_layer(block_size: int) -> Any:
     import torch
 
-    spec = ATTENTION.get()(block_size=block_size, num_kv_heads=1, head_size=1, dtype=torch.float16)
+    kind = FULL_ATTENTION if FULL_ATTENTION.exists else ATTENTION
+    spec = kind.get()(block_size=block_size, num_kv_heads=1, head_size=1, dtype=torch.float16)
     if not layers_name_their_manager():
         return spec
-    from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-    from vllm.v1.kv_cache_interface import KVCacheLayerConfig
-
-    return KVCacheLayerConfig(FullAttentionManager.config(), spec)
+    return LAYER_CONFIG.get()(MANAGER_CONFIG.get()(), spec)
 
 
 def spec_of(layer: Any) -> Any:
@@ -36,8 +41,6 @@ def spec_of(layer: Any) -> Any:
 
 def kv_cache_config(blocks: int, layers: list[Any]) -> Any:
     """One group for each layer."""
-    from vllm.v1.kv_cache_interface import KVCacheConfig
-
     named = {str(index): layer for index, layer in enumerate(layers)}
     page = spec_of(layers[0]).page_size_bytes
     strides = TENSOR.only_taken(layer_stride=0, block_stride=page)
@@ -45,4 +48,4 @@ def kv_cache_config(blocks: int, layers: list[Any]) -> Any:
         GROUP.get()({name: layer}) if layers_name_their_manager() else GROUP.get()([name], layer)
         for name, layer in named.items()
     ]
-    return KVCacheConfig(blocks, [TENSOR.get()(blocks * page, [*named], **strides)], groups)
+    return CACHE_CONFIG.get()(blocks, [TENSOR.get()(blocks * page, [*named], **strides)], groups)

@@ -5,7 +5,10 @@ import functools
 import inspect
 from collections.abc import Callable
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
+
+from ascend_serving.engine.compat.versions import TESTED, is_before
 
 _ABSENT = object()
 
@@ -15,12 +18,37 @@ class Symbol:
 
     `name(self, request, now=)` says that we pass one argument by position and one by keyword,
     so any other needs a default. With a last `...`, we pass on whatever else a caller gave.
-    An `optional` symbol is a feature that only some versions have.
+    From the newest tested vLLM on, only the first spelling counts: an older one may linger with
+    another meaning, and would hide that the first has gone.
+
+    Every vLLM must have the name, or those `since` one release and `before` another, and only
+    beside `with_package`. The others may lack it. It is used wherever it is found.
     """
 
-    def __init__(self, *spellings: str, optional: bool = False) -> None:
-        self._spellings = [_Spelling(text) for text in spellings]
+    def __init__(
+        self,
+        *spellings: str,
+        since: str | None = None,
+        before: str | None = None,
+        with_package: str | None = None,
+        optional: bool = False,
+    ) -> None:
+        self._texts = spellings
+        self._since, self._before, self._package = since, before, with_package
         self._optional = optional
+
+    @functools.cached_property
+    def _spellings(self) -> "list[_Spelling]":
+        texts = self._texts if is_before(TESTED[-1]) else self._texts[:1]
+        return [_Spelling(text) for text in texts]
+
+    def _is_required(self) -> bool:
+        return (
+            not self._optional
+            and (self._since is None or not is_before(self._since))
+            and (self._before is None or is_before(self._before))
+            and (self._package is None or find_spec(self._package) is not None)
+        )
 
     def __str__(self) -> str:
         return str(self._found or self._spellings[0])
@@ -48,12 +76,16 @@ class Symbol:
             return None
         if changed := next((s for s in self._spellings if s.value() is not _ABSENT), None):
             return f"{changed} no longer takes ({changed.call})"
-        return None if self._optional else f"{self} is missing"
+        return f"{self} is missing" if self._is_required() else None
 
     def get(self) -> Any:
         if self._found is None:
             raise ImportError(self.problem() or f"{self} is missing")
         return getattr(self._found.owner(), self.name)
+
+    def read(self, owner: Any, otherwise: Any) -> Any:
+        """This attribute of one object, or `otherwise` in a vLLM that has none."""
+        return getattr(owner, self.name) if self.exists else otherwise
 
     def replace(self, value: Any) -> None:
         """Does nothing where the symbol is absent: the check refuses launches that need it."""
