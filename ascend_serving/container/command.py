@@ -2,10 +2,12 @@
 
 import argparse
 import os
+import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ascend_serving.cli.serve import DRAIN_SECONDS
 from ascend_serving.errors import UserError
@@ -25,6 +27,15 @@ VARIABLES = (
 _CARDS = {
     "npu": ("ASCEND_RT_VISIBLE_DEVICES", "davinci[0-9]*"),
     "cuda": ("CUDA_VISIBLE_DEVICES", "nvidia[0-9]*"),
+}
+# The flags that say how the cards are divided, with their short forms.
+_LAYOUT = {
+    "nnodes": "-n",
+    "pipeline_parallel_size": "-pp",
+    "prefill_context_parallel_size": "-pcp",
+    "data_parallel_size": "-dp",
+    "data_parallel_size_local": "-dpl",
+    "data_parallel_rank": "-dpn",
 }
 _DEEPEST = 4  # a Hugging Face cache keeps a model at hub/NAME/snapshots/REVISION
 
@@ -48,9 +59,9 @@ def serve_line(flags: list[str], environment: Mapping[str, str]) -> ServeLine:
 
     defaults = {"host": "0.0.0.0", "port": "8080"}
     defaults |= {name.lower(): environment[name] for name in VARIABLES if environment.get(name)}
-    if not given.config:  # the file may say, and a flag would overrule it
-        others = given.pipeline_parallel_size * given.data_parallel_size
-        defaults.setdefault("tensor_parallel_size", str(max(1, _cards(environment) // others)))
+    # A --config file may say, and a flag would overrule it.
+    if not (given.config or given.tensor_parallel_size or "tensor_parallel_size" in defaults):
+        defaults["tensor_parallel_size"] = str(_tensor_size(given, _cards(environment)))
     added = [
         word
         for name, value in defaults.items()
@@ -66,21 +77,45 @@ def _read(flags: list[str]) -> argparse.Namespace:
     """Only the flags that matter here. vLLM's parser would take seconds to import."""
     parser = argparse.ArgumentParser(prog="entrypoint", add_help=False, allow_abbrev=False)
 
-    def add(name: str, *short: str, default: int | None = None) -> None:
+    def add(name: str, *short: str, **keywords: Any) -> None:
         spellings = dict.fromkeys(["--" + name.replace("_", "-"), "--" + name, *short])
-        parser.add_argument(*spellings, default=default, type=str if default is None else int)
+        parser.add_argument(*spellings, **keywords)
 
     for name in ("host", "model", "config", *map(str.lower, VARIABLES)):
         add(name, *["-tp"] * (name == "tensor_parallel_size"))
-    add("pipeline_parallel_size", "-pp", default=1)
-    add("data_parallel_size", "-dp", default=1)
-    add("shutdown_timeout", default=DRAIN_SECONDS)
-    # argparse would read -dpl as -dp with the value "l".
-    flags = [f for f in flags if not (f[:3] in ("-dp", "-pp", "-tp") and f[3:4].isalpha())]
-    given = parser.parse_known_args(flags)[0]
-    if min(given.pipeline_parallel_size, given.data_parallel_size) < 1:
+    for name, short in _LAYOUT.items():
+        add(name, short, type=int)
+    add("shutdown_timeout", type=int, default=DRAIN_SECONDS)
+    # argparse would read -dpa as -dp with the value "a".
+    read = ("-tp", *_LAYOUT.values())
+    flags = [f for f in flags if not (m := re.match(r"-[a-z]+", f)) or m[0] in read]
+    return parser.parse_known_args(flags)[0]
+
+
+def _tensor_size(given: argparse.Namespace, cards: int) -> int:
+    """The size at which the line uses every card, on nodes that are all alike."""
+    nodes, stages, contexts, ranks = sizes = [
+        1 if size is None else size
+        for size in (
+            given.nnodes,
+            given.pipeline_parallel_size,
+            given.prefill_context_parallel_size,
+            given.data_parallel_size,
+        )
+    ]
+    if min(sizes) < 1:
         raise UserError("A parallel size is under 1. Give 1 or more.")
-    return given
+    # Without --nnodes, a line that spans nodes says how many of its ranks are here.
+    if nodes == 1 and given.data_parallel_size_local is not None:
+        ranks = given.data_parallel_size_local
+    elif nodes == 1 and given.data_parallel_rank is not None:
+        ranks = 1
+    if ranks < 1:
+        raise UserError(
+            "This node runs no rank, so its cards do not show the size of one. Give the "
+            "--tensor-parallel-size of the other nodes."
+        )
+    return max(1, nodes * cards // (ranks * stages * contexts))
 
 
 def _cards(environment: Mapping[str, str]) -> int:

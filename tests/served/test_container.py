@@ -50,19 +50,33 @@ def test_flags_beat_variables_and_json_stays_whole(qwen):
 @pytest.mark.parametrize(
     ("flags", "variables", "size"),
     [
-        ([], {}, "4"),
-        ([], {"ASCEND_RT_VISIBLE_DEVICES": "2,3"}, "2"),
-        ([], {"ASCEND_SERVING_DEVICE": "cpu"}, "1"),
-        ([], {"TENSOR_PARALLEL_SIZE": "1"}, "1"),
-        (["-dp", "2", "-dpl", "2"], {}, "2"),
-        (["--tensor-parallel-size", "3"], {}, "3"),
+        ("", {}, "8"),
+        ("", {"ASCEND_RT_VISIBLE_DEVICES": "2,3"}, "2"),
+        ("", {"ASCEND_SERVING_DEVICE": "cpu"}, "1"),
+        ("", {"TENSOR_PARALLEL_SIZE": "1"}, "1"),
+        ("--tensor-parallel-size 3", {}, "3"),
+        ("-dp 2 -dpa head -dpp 9 -cc.mode=0 -O3", {}, "4"),
+        ("-pp 2 -pcp 2", {}, "2"),
+        ("-dp 4 --data-parallel-size-local 2", {}, "4"),
+        ("-dp=4 -dpl=1 -dpr 3 --headless", {}, "8"),
+        ("-dp 16 --data_parallel_rank 0", {"ASCEND_RT_VISIBLE_DEVICES": "4,5"}, "2"),
+        ("--nnodes 2 -pp 2", {}, "8"),
+        ("-n 2 -r 1", {}, "16"),
+        ("--nnodes 4 -dp 2 -dpl 1", {}, "16"),
+        ("-dp 4 -dpl 0 --tensor-parallel-size 2", {}, "2"),
     ],
 )
 def test_the_visible_cards_set_the_parallel_size(flags, variables, size, tmp_path, monkeypatch):
-    for name in ("davinci0", "davinci1", "davinci2", "davinci3", "davinci_manager"):
-        (tmp_path / name).touch()
+    for name in (*range(8), "_manager"):
+        (tmp_path / f"davinci{name}").touch()
     monkeypatch.setattr(container_command, "DEVICE_FILES", tmp_path)
-    assert value(serve_line(["model", *flags], variables).words, "--tensor-parallel-size") == size
+    words = serve_line(["model", *flags.split()], variables).words
+    assert value(words, "--tensor-parallel-size") == size
+
+
+def test_a_node_with_no_rank_must_be_told_the_tensor_size():
+    with pytest.raises(UserError, match="--tensor-parallel-size of the other nodes"):
+        serve_line(["model", "-dp", "4", "-dpl", "0"], {})
 
 
 def test_the_model_is_found_below_the_mount_unless_there_are_several(tmp_path):
