@@ -9,7 +9,7 @@ from .report import Agreement
 
 
 class SharedBudget(Budget):
-    """Until it first hears from the other ranks, it goes by its own bank."""
+    """While it does not hear from the other ranks, it goes by its own bank."""
 
     # The decodes of every rank pay for a debt, so it may grow larger first.
     credit = 2 * Budget.credit

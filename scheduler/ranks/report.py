@@ -30,6 +30,7 @@ class Report(NamedTuple):
     need: Need = Need()
     prompts: Prompts = Prompts()
     has_targets: bool = False
+    needs_others: bool = False
 
 
 class Agreement(NamedTuple):

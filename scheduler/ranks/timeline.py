@@ -12,7 +12,7 @@ _TURNS_KEPT = 64  # more than any engine has in flight
 
 
 class SharedTimeline(Timeline):
-    """Until it first hears from the other ranks, it learns from its own work alone."""
+    """While it does not hear from the other ranks, it learns from its own work alone."""
 
     def __init__(self, cost: CostModel) -> None:
         super().__init__(cost)
@@ -46,6 +46,10 @@ class SharedTimeline(Timeline):
 
     def report(self) -> Timing:
         return self._timing._replace(in_flight=self.in_flight_time)
+
+    def go_alone(self) -> None:
+        self._steps.clear()
+        self._timing = Timing()
 
     def hear(self, timings: Sequence[Timing]) -> None:
         self._steps.append(largest([timing.launched for timing in timings]))

@@ -9,7 +9,7 @@ from ascend_serving.bench.lockstep import Lockstep
 from ascend_serving.bench.run import Outcome
 from ascend_serving.bench.trace import synthetic
 from ascend_serving.scheduler.cost.model import Work
-from ascend_serving.scheduler.job import Target
+from ascend_serving.scheduler.job import NO_TARGET, Target
 from tests.support.harness import ours, stock, trace
 from tests.support.ranks import LOCKSTEP
 
@@ -70,6 +70,37 @@ def test_small_prompts_share_steps_even_where_no_decode_can_be_on_time():
 def test_a_tpot_that_leaves_no_slack_starves_no_other_rank():
     _, prompt = after_warm_up(ours(slo=SLO | {"tpot_ms": 17}), (0, 100, 900), (1, 1000, 2))
     assert prompt.ttft < 3
+
+
+DECODE_NODE = '--kv-transfer-config {"kv_connector":"MooncakeConnectorV1","kv_role":"kv_consumer"}'
+
+
+@pytest.mark.parametrize(
+    ("flags", "keys", "needs"),
+    [
+        ("", {"slo": SLO}, True),
+        ("", {"tenants": {"a": {"slo": SLO}}}, True),
+        ("", {}, False),
+        ("", {"slo": SLO, "chunked_prefill_enabled": False}, False),
+        (DECODE_NODE, {"slo": SLO}, False),
+    ],
+)
+def test_a_rank_needs_the_others_only_where_it_may_hold_prefill(flags, keys, needs):
+    (rank, _) = Lockstep(trace((0, 100, 2)), ours(flags, **keys), 2).schedulers
+    assert rank.planner.needs_others() == rank.planner.report(0.0).needs_others == needs
+
+
+def test_a_reload_starts_and_stops_the_sharing():
+    simulation = Lockstep(trace((0, 100, 300)), replace(ours(), profile=LOCKSTEP), 2)
+    busy, idle = (scheduler.planner for scheduler in simulation.schedulers)
+    for target, learns in [(NO_TARGET, False), (TARGET, True), (NO_TARGET, False)] * 2:
+        busy.reconfigure(replace(busy.settings, target=target))
+        before = len(busy.timeline.samples), len(idle.timeline.samples)
+        with simulation.clock():
+            for _ in range(30):
+                simulation.advance()
+        assert len(busy.timeline.samples) > before[0] + 25
+        assert (len(idle.timeline.samples) > before[1]) == learns
 
 
 def test_with_no_target_no_prompt_is_held():

@@ -1,6 +1,7 @@
 """The end of vLLM's own turn, on two threads that share a real process group."""
 
 import math
+import random
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from types import SimpleNamespace
@@ -20,13 +21,22 @@ from ascend_serving.scheduler.step.budget import Need
 pytestmark = pytest.mark.each_vllm
 TURNS = 70
 LARGEST = Report(
-    Timing(Work(*[1 << 40] * len(Work())), 0.1, 0.2, 1), Need(-0.3), Prompts(1e6, 0.4, 0.5), True
+    Timing(Work(*[1 << 40] * len(Work())), 0.1, 0.2, 1),
+    Need(-0.3),
+    Prompts(1e6, 0.4, 0.5),
+    True,
+    True,
 )
 
 
 class Listener(RankPolicy):
+    can_hold = True
+
     def __init__(self, report):
         self.own, self.heard = report, []
+
+    def needs_others(self):
+        return self.own.needs_others
 
     def report(self, now):
         return self.own
@@ -45,7 +55,9 @@ def engines(monkeypatch):
         group = init_gloo_process_group(PrefixStore("dp", store), rank, 2, timedelta(seconds=60))
         config = SimpleNamespace(parallel_config=ParallelConfig())
         return SimpleNamespace(
-            scheduler=SimpleNamespace(planner=Listener([Report(), LARGEST][rank])),
+            scheduler=SimpleNamespace(
+                planner=Listener([Report(), LARGEST][rank]), collect_dp_state=lambda: None
+            ),
             vllm_config=config,
             dp_group=group,
             dp_store=store,
@@ -59,9 +71,11 @@ def engines(monkeypatch):
         return list(pool.map(engine, (0, 1)))
 
 
-def take_turns(engines):
+def take_turns(engines, turns=TURNS, before=lambda engine: None):
     def loop(engine):
-        return [END_OF_TURN.get()(engine, engine is engines[1]) for _ in range(TURNS)]
+        return [
+            before(engine) or END_OF_TURN.get()(engine, engine is engines[1]) for _ in range(turns)
+        ]
 
     with ThreadPoolExecutor() as pool:
         assert all(map(all, pool.map(loop, engines)))
@@ -71,6 +85,37 @@ def test_each_rank_hears_every_report_from_the_same_turn_on(engines):
     take_turns(engines)
     turns = TURNS - sync_interval(engines[0].vllm_config) + 1
     assert all(each.scheduler.planner.heard == [[Report(), LARGEST]] * turns for each in engines)
+
+
+def test_ranks_gather_only_while_one_needs_it(engines):
+    first, second = (engine.scheduler.planner for engine in engines)
+    interval = sync_interval(engines[0].vllm_config)
+    for report, gathers in [(Report(), 0), (LARGEST, interval + 1), (Report(), 1)] * 2:
+        second.own, first.heard, second.heard = report, [], []
+        take_turns(engines, 2 * interval)
+        assert first.heard == second.heard == [[Report(), report]] * gathers
+
+
+def test_ranks_start_and_stop_together_whenever_their_needs_change(engines):
+    for rank, engine in enumerate(engines):
+        engine.random = random.Random(rank)
+
+    def change(engine):
+        planner = engine.scheduler.planner
+        if engine.random.random() < (0.3 if planner.own.needs_others else 0.05):
+            planner.own = Report(needs_others=not planner.own.needs_others)
+
+    take_turns(engines, 600, change)
+    first, second = (engine.scheduler.planner.heard for engine in engines)
+    assert first == second and first.count([Report()] * 2) > 10 and len(first) < 300
+    assert engines[0].dp_store.num_keys() < 10
+
+
+def test_a_rank_that_can_never_hold_asks_the_store_nothing(engines):
+    for engine in engines:
+        engine.scheduler.planner.can_hold, engine.dp_store = False, None
+    take_turns(engines)
+    assert all(engine.scheduler.planner.heard == [] for engine in engines)
 
 
 def test_a_rank_with_another_scheduler_is_not_waited_for(engines):

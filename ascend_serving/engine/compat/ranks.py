@@ -10,6 +10,7 @@ END_OF_TURN = Symbol(f"{_ENGINE}._has_global_unfinished_reqs(self, local_unfinis
 TURN = Symbol(f"{_ENGINE}.step_counter")
 _SYNC_INTERVAL = Symbol("vllm.config:ParallelConfig.dp_sync_interval", since="0.30")
 _FAULT_TOLERANCE = Symbol("vllm.config:ParallelConfig.enable_fault_tolerance", since="0.30")
+_ELASTIC = Symbol("vllm.config:ParallelConfig.enable_elastic_ep")
 # This sets the engine's `dp_group` and `dp_store`.
 JOIN = Symbol(f"{_ENGINE}._init_data_parallel(self, vllm_config)")
 
@@ -44,7 +45,7 @@ def has_just_synced(core: Any) -> bool:
 def regrouping_flag(config: Any) -> str | None:
     """The flag under which ranks may leave or join while the others run."""
     parallel = config.parallel_config
-    if parallel.enable_elastic_ep:
+    if _ELASTIC.read(parallel, False):
         return "--enable-elastic-ep"
     if _FAULT_TOLERANCE.read(parallel, False):
         return "--enable-fault-tolerance"
