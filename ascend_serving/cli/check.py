@@ -52,8 +52,9 @@ def run(argv: list[str]) -> int:
     return 0
 
 
-def _refused(error: LaunchError) -> dict[str, Any]:
-    return dict.fromkeys(_ALWAYS) | {"warnings": [], "errors": error.problems}
+def _refused(error: UserError) -> dict[str, Any]:
+    problems = error.problems if isinstance(error, LaunchError) else [str(error)]
+    return dict.fromkeys(_ALWAYS) | {"warnings": [], "errors": problems}
 
 
 def check_line(flags: list[str], device: Device) -> dict[str, Any]:
@@ -61,15 +62,22 @@ def check_line(flags: list[str], device: Device) -> dict[str, Any]:
     from vllm.usage.usage_lib import UsageContext
 
     from ascend_serving.config.launch import resolve
+    from ascend_serving.config.request_log import check_request_log
+    from ascend_serving.engine.compat.versions import untested_warning
     from ascend_serving.engine.launch.arguments import read_line
     from ascend_serving.engine.launch.hooks import check_keys
     from ascend_serving.engine.launch.summary import summarise
+    from ascend_serving.engine.worker.vendor_ops import switched_off
 
     try:
-        args = AsyncEngineArgs.from_cli_args(parse_line(flags))
+        namespace = parse_line(flags)  # first, since it installs our hook on the next call
+        args = AsyncEngineArgs.from_cli_args(namespace)
         check_keys(args)
+        check_request_log()
+        switched_off()
         line = read_line(args, device, UsageContext.OPENAI_API_SERVER)
         launch = resolve(line)
-    except LaunchError as error:
+    except UserError as error:
         return _refused(error)
-    return summarise(line, launch) | {"warnings": launch.warnings, "errors": []}
+    warnings = [*filter(None, [untested_warning()]), *launch.warnings]
+    return summarise(line, launch) | {"warnings": warnings, "errors": []}

@@ -1,4 +1,7 @@
 import json
+import subprocess
+import sys
+from unittest.mock import Mock
 
 import pytest
 from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
@@ -7,7 +10,7 @@ from ascend_serving.cli.check import check_line
 from ascend_serving.cli.flags import parse_line
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.source import preset_names, read_additional_config
-from ascend_serving.engine.launch import hooks
+from ascend_serving.engine.launch import configure, hooks
 from ascend_serving.engine.launch.resolved import launch_of
 from ascend_serving.ops.device import Device
 from tests.support.launch_lines import ACCEPTED, CHUNKING, ON, REFUSED, SPECULATING, G, S, T, line
@@ -18,6 +21,21 @@ pytestmark = pytest.mark.each_vllm
 
 def check(model, flags, device=Device.NPU):
     return check_line([model, *flags], device)
+
+
+def engine_config(model, flags):
+    namespace = parse_line([model, *flags])
+    return AsyncEngineArgs.from_cli_args(namespace).create_engine_config()
+
+
+@pytest.fixture
+def logged(monkeypatch):
+    """The warnings of a launch."""
+    warnings = []
+    logger = Mock(warning=lambda _, warning: warnings.append(warning))
+    for module in (hooks, configure):
+        monkeypatch.setattr(module, "logger", logger)
+    return warnings
 
 
 @pytest.mark.parametrize("case", ACCEPTED.values(), ids=ACCEPTED)
@@ -167,9 +185,7 @@ def test_beside_our_keys_the_vendors_pass_as_vllm_reads_them():
         ({"enable_chunked_prefill": True}, f"inside {S}"),
     ],
 )
-def test_an_old_or_stray_key_starts_and_is_told_todays_spelling(qwen, monkeypatch, config, today):
-    logged = []
-    monkeypatch.setattr(hooks.logger, "warning", lambda _, warning: logged.append(warning))
+def test_an_old_or_stray_key_starts_and_is_told_todays_spelling(qwen, logged, config, today):
     EngineArgs(model=qwen, max_model_len=4096, additional_config=config).create_engine_config()
     assert any(today in warning for warning in logged), logged
 
@@ -178,6 +194,24 @@ def test_names_stay_as_typed_in_vllms_config_file(qwen, tmp_path):
     (tmp_path / "serve.yaml").write_text(f"additional-config:\n  {S}:\n    tenants: {{010: {{}}}}")
     namespace = parse_line([qwen, "--config", str(tmp_path / "serve.yaml")])
     assert namespace.additional_config == {S: {"tenants": {"010": {}}}}
+
+
+@pytest.mark.slow
+def test_check_in_a_new_process_warns_as_serve_does(qwen, logged):
+    flags = line(
+        length=4096, flags="--num-scheduler-steps 8 --preemption-mode swap --swap-space 16"
+    )
+    command = [sys.executable, "-m", "ascend_serving", "check", qwen, *flags, "--json"]
+    warnings = json.loads(subprocess.run(command, capture_output=True).stdout)["warnings"]
+    engine_config(qwen, flags)
+    assert len(warnings) == 3 and warnings == logged
+
+
+@pytest.mark.parametrize("name", ["ASCEND_SERVING_OPS", "ASCEND_SERVING_REQUEST_LOG"])
+def test_check_refuses_the_variables_that_serve_refuses(qwen, monkeypatch, name):
+    monkeypatch.setenv(name, "/no/such/thing")
+    (error,) = check(qwen, line({S: ON}, 4096))["errors"]
+    assert name in error
 
 
 def test_llm_raises_where_a_command_exits(qwen):
