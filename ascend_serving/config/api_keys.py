@@ -10,6 +10,7 @@ from ascend_serving.config.schema import MAX_NAME
 from ascend_serving.config.source import read_text
 
 KEYS, KEYS_FILE = "ASCEND_SERVING_API_KEYS", "ASCEND_SERVING_API_KEYS_FILE"
+METRICS_KEY = "ASCEND_SERVING_METRICS_KEY"
 _QUOTES = "\"'"
 _COMMENT = re.compile(r"(?<!\S)#.*|^---\s*$")
 # A YAML list, or a file that a shell also sources.
@@ -26,6 +27,7 @@ _DOUBTFUL_NAMES = {
 }
 _DOUBTFUL_KEYS = {
     r"null|none|~|[|>][-+]?|\$\w+|\$[{(].*|<.*>": "looks like a placeholder",
+    r"sk(-|-[a-z]+-)?": "looks cut off",
     r"\[.*\]|\{.*\}|`.*`": "is in brackets",
     r".*;|[^;]*;[^:=]*[:=].*[^=]": "has a semicolon, which does not separate entries",
 }
@@ -45,22 +47,40 @@ def keys_file() -> Path | None:
     return Path(name).expanduser() if name else None
 
 
-def read_tenant_keys() -> dict[bytes, str]:
-    """From each key's digest to its tenant."""
-    sources = {KEYS: os.environ.get(KEYS, "")}
-    if name := os.environ.get(KEYS_FILE):
-        sources[name] = read_text(Path(name), f"Check {KEYS_FILE}.")
+def metrics_key() -> str:
+    return os.environ.get(METRICS_KEY, "").strip()
+
+
+def read_tenant_keys(data: bytes | None = None) -> dict[bytes, str]:
+    """From each key's digest to its tenant. `data` is the file, if it has been read already."""
+    path = keys_file()
+    tenants, problems = _scan(read_text(path, f"Check {KEYS_FILE}.", data) if path else "")
+    if has_tenant_keys() and not tenants:  # an unfilled secret must not leave the server open
+        problems.append(f"{KEYS} or {KEYS_FILE} is set, but holds no key. Add one, or unset it.")
+    if problems:
+        raise LaunchError(problems[0])
+    return tenants
+
+
+def salvage_tenant_keys(data: bytes) -> dict[bytes, str]:
+    """Those that a bad file still lists beyond doubt."""
+    return _scan(data.decode("utf-8-sig", errors="replace"))[0]
+
+
+def _scan(file_text: str) -> tuple[dict[bytes, str], list[str]]:
     tenants: dict[bytes, str] = {}
-    for origin, text in sources.items():
+    problems = []
+    for origin, text in ((KEYS, os.environ.get(KEYS, "")), (os.environ.get(KEYS_FILE), file_text)):
         for number, line in enumerate(text.splitlines(), 1):
             where = f"{origin}, line {number}"
-            for entry in filter(None, map(str.strip, _COMMENT.sub("", line).split(","))):
-                tenant, key = _read_entry(entry, where)
-                if tenants.setdefault(digest(key), tenant) != tenant:
-                    raise LaunchError(f"{where}: two tenants share a key. Give each its own.")
-    if has_tenant_keys() and not tenants:  # an unfilled secret must not leave the server open
-        raise LaunchError(f"{KEYS} or {KEYS_FILE} is set, but holds no key. Add one, or unset it.")
-    return tenants
+            typed = filter(None, map(str.strip, _COMMENT.sub("", line).split(",")))
+            try:
+                for tenant, key in [_read_entry(entry, where) for entry in typed]:
+                    if tenants.setdefault(digest(key), tenant) != tenant:
+                        problems.append(f"{where}: two tenants share a key. Give each its own.")
+            except LaunchError as error:
+                problems += error.problems
+    return tenants, problems
 
 
 def _read_entry(entry: str, where: str) -> tuple[str, str]:

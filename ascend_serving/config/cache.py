@@ -17,7 +17,7 @@ from ascend_serving.scheduler.settings import Tenant
 @dataclass(frozen=True)
 class Pinned:
     tokens: tuple[int, ...]
-    tenant: str = EVERYONE_ELSE
+    tenant: str | None = None  # the only one that may hit it
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class CachePlan:
 
 
 def cache_problems(line: LaunchLine, keys: SchedulerKeys, documented: bool) -> Iterator[str]:
-    asked = ", ".join(f"cache.{key}" for key in sorted(keys.cache.model_fields_set))
+    asked = ", ".join(f"cache.{key}" for key in sorted(keys.cache.model_fields_set - {"sharing"}))
     if asked and documented:
         yield (
             f"{asked} needs prefix caching, which the documented rules exclude with chunked "
@@ -45,6 +45,11 @@ def cache_problems(line: LaunchLine, keys: SchedulerKeys, documented: bool) -> I
         )
 
 
+def sharing_of(line: LaunchLine, keys: SchedulerKeys) -> str:
+    apart = line.key_tenants or keys.cache.eviction is Eviction.PARTITION
+    return keys.cache.sharing or ("tenant" if apart else "all")
+
+
 def plan_cache(line: LaunchLine, keys: SchedulerKeys, tenants: Mapping[str, Tenant]) -> CachePlan:
     cache = keys.cache
     partitioned = cache.eviction is Eviction.PARTITION
@@ -56,9 +61,8 @@ def plan_cache(line: LaunchLine, keys: SchedulerKeys, tenants: Mapping[str, Tena
     )
     pins = []
     for number, pin in enumerate(cache.pinned if line.model.render else ()):
-        tokens = _tokens(line, pin, f"cache.pinned.{number}")
-        owners = [pin.tenant] if pin.tenant else [*tenants] or [EVERYONE_ELSE]
-        pins += [Pinned(tokens, owner) for owner in owners] if partitioned else [Pinned(tokens)]
+        owner = pin.tenant if sharing_of(line, keys) == "tenant" else None
+        pins.append(Pinned(_tokens(line, pin, f"cache.pinned.{number}"), owner))
     return CachePlan(settings, tuple(dict.fromkeys(pins)), cache.max_pinned_share)
 
 

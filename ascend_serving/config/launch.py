@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ascend_serving.config.cache import CachePlan, cache_problems, plan_cache
+from ascend_serving.config.cache import CachePlan, cache_problems, plan_cache, sharing_of
 from ascend_serving.config.classes import (
     class_problems,
     has_slo,
@@ -44,6 +44,7 @@ class Launch:
     graph: Graph
     swap_bytes: int
     cache: CachePlan | None  # None without our scheduler, or without prefix caching
+    sharing: str  # who may hit a cached prompt, under either scheduler
     warnings: list[str]
 
 
@@ -93,6 +94,7 @@ def resolve(line: LaunchLine) -> Launch:
         graph,
         swap.host_bytes,
         cache,
+        sharing_of(line, choice.keys),
         warnings,
     )
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ascend_serving.config import ascend_keys
+from ascend_serving.config.cache import sharing_of
 from ascend_serving.config.classes import WEIGHTS, has_slo, policy_name
 from ascend_serving.config.errors import nearest
 from ascend_serving.config.launch_line import LaunchLine
@@ -61,7 +62,8 @@ def notices(line: LaunchLine, config: OurKeys, choice: SchedulerChoice) -> Itera
             f"{SCHEDULER} alone no longer selects a scheduler, so vLLM's runs. For ours, write "
             f'"{SCHEDULER}": {{"enabled": true}}.'
         )
-    unused = [f"{SCHEDULER}.{key}" for key in sorted(choice.keys.model_fields_set - {"enabled"})]
+    effective = {"enabled", *["cache"] * (choice.keys.cache.model_fields_set == {"sharing"})}
+    unused = [f"{SCHEDULER}.{key}" for key in sorted(choice.keys.model_fields_set - effective)]
     if (turbo := config.ascend_turbo_graph_config) and turbo.chunked_prefill_enabled is not None:
         unused.append(f"{TURBO}.chunked_prefill_enabled")
     for key in unused:
@@ -114,6 +116,7 @@ def _class_keys(line: LaunchLine, keys: SchedulerKeys) -> Iterator[str]:
     needs_priority = policy_name(line, keys) is not PolicyName.PRIORITY and '"policy": "priority"'
     needs_weights = not _weighs(line, keys) and '"policy": "wfq"'
     needs_partition = keys.cache.eviction is not Eviction.PARTITION and '"eviction": "partition"'
+    needs_apart = sharing_of(line, keys) != "tenant" and '"sharing": "tenant"'
     for key, given, needed in (
         ("priority_order", _changed(keys, "priority_order"), needs_priority),
         ("preemption_threshold", _changed(keys, "preemption_threshold"), needs_priority),
@@ -121,7 +124,7 @@ def _class_keys(line: LaunchLine, keys: SchedulerKeys) -> Iterator[str]:
         ("priority in tenants", of_tenants("priority"), needs_priority),
         ("weight in tenants", of_tenants("weight"), needs_weights),
         ("kv_share in tenants", of_tenants("kv_share"), needs_partition),
-        ("tenant in cache.pinned", any(pin.tenant for pin in keys.cache.pinned), needs_partition),
+        ("tenant in cache.pinned", any(pin.tenant for pin in keys.cache.pinned), needs_apart),
         ("cache.pinned", keys.cache.pinned, not line.model.render and "a tokenizer"),
     ):
         if given and needed:

@@ -1,6 +1,7 @@
 """The request log: the variable that names it, and the format of a line."""
 
 import os
+from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
@@ -23,6 +24,26 @@ class Outcome(str, Enum):
     FAILED = "failed"
 
 
+@dataclass(frozen=True)
+class Usage:
+    """The tokens that are billed."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # among those of the prompt
+    output_tokens: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.prompt_tokens + other.prompt_tokens,
+            self.cached_tokens + other.cached_tokens,
+            self.output_tokens + other.output_tokens,
+        )
+
+    @property
+    def total(self) -> int:
+        return self.prompt_tokens + self.output_tokens
+
+
 class LogLine(BaseModel):
     """One choice of one prompt. The keys that Mooncake's traces have mean the same here."""
 
@@ -41,6 +62,7 @@ class LogLine(BaseModel):
     input_length: Count | None = None
     cached_tokens: Count = 0
     output_length: Count = 0
+    usage: Usage = Usage()  # its part of the call's, so that any lines can be added up
     max_tokens: int | None = None
     ttft_ms: float | None = None
     tpot_ms: float | None = None

@@ -33,6 +33,7 @@ _CHOICES = (
     "preemption_mode",
     "new_token_ratio",
     "eviction",
+    "sharing",
 )
 
 
@@ -135,6 +136,7 @@ class Pin(Section):
 
 class CacheKeys(Section):
     eviction: Eviction = Eviction.REUSE
+    sharing: Literal["tenant", "all"] | None = None
     session_ttl_s: Positive = 1200
     pinned: Annotated[list[Pin], Field(max_length=256)] = []
     # Under a half, so that the largest pin can be computed in what the pins leave.

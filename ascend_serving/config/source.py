@@ -41,14 +41,14 @@ def _read_launch_file(name: str) -> Any:
     return FromFile(config, path) if isinstance(config, dict) else config
 
 
-def read_data(path: Path, fix: str) -> Any:
+def read_data(path: Path, fix: str, data: bytes | None = None) -> Any:
     """A JSON or YAML file, within the limits of size and nesting."""
     parse = parse_yaml if path.suffix.lower() in (".yaml", ".yml") else parse_json
-    return parse(_read_bytes(path, fix), str(path))
+    return parse(read_bytes(path, fix) if data is None else data, str(path))
 
 
-def read_text(path: Path, fix: str) -> str:
-    data = _read_bytes(path, fix)
+def read_text(path: Path, fix: str, data: bytes | None = None) -> str:
+    data = read_bytes(path, fix) if data is None else data
     try:
         if b"\0" not in data:  # UTF-16 without a byte-order mark is also valid UTF-8
             return data.decode("utf-8-sig")
@@ -57,7 +57,7 @@ def read_text(path: Path, fix: str) -> str:
     raise LaunchError(f"{path} is not UTF-8 text. Save it as UTF-8.")
 
 
-def _read_bytes(path: Path, fix: str) -> bytes:
+def read_bytes(path: Path, fix: str) -> bytes:
     try:
         with path.expanduser().open("rb") as file:
             data = file.read(MAX_BYTES + 1)

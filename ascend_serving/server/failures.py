@@ -3,27 +3,42 @@
 import json
 from collections.abc import Mapping
 from http import HTTPStatus
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastapi.responses import JSONResponse
-from vllm.v1.engine.exceptions import EngineGenerateError
+from vllm.logger import init_logger
+from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 
 from ascend_serving.engine.compat import server as compat
 from ascend_serving.scheduler.admission.overload import Refusal
+from ascend_serving.scheduler.job import EVERYONE_ELSE
 from ascend_serving.scheduler.settings import Settings
 
-RETRY_AFTER_SECONDS = 5
-_RETRY = {"Retry-After": str(RETRY_AFTER_SECONDS)}
+logger = init_logger("vllm.ascend_serving")
+STOPPED = (HTTPStatus.SERVICE_UNAVAILABLE, "The engine has stopped or is stopping. Retry later.")
+INTERNAL = (HTTPStatus.INTERNAL_SERVER_ERROR, "The request failed. The server's log says why.")
+ANTHROPIC = ("/v1/messages", "/v1/messages/count_tokens", "/v1/messages/render")
 _COHERE = "/cohere/v2/chat"
 _TOKEN_BANS = ("min_tokens", "allowed_token_ids", "bad_words")
-# Each status's error type, and its headers.
+
+
+class _Kind(NamedTuple):
+    openai_type: str
+    anthropic_type: str
+    refusal: str | None  # the reason in the log, where the scheduler gave none
+    headers: Mapping[str, str] = {}
+
+
+_RETRY, _BEARER = {"Retry-After": "5"}, {"WWW-Authenticate": "Bearer"}
 _KINDS = {
-    HTTPStatus.UNAUTHORIZED: ("AuthenticationError", {"WWW-Authenticate": "Bearer"}),
-    HTTPStatus.FORBIDDEN: ("PermissionDeniedError", {}),
-    HTTPStatus.NOT_FOUND: ("NotFoundError", {}),
-    HTTPStatus.TOO_MANY_REQUESTS: ("RateLimitError", _RETRY),
-    HTTPStatus.INTERNAL_SERVER_ERROR: ("InternalServerError", {}),
-    HTTPStatus.SERVICE_UNAVAILABLE: ("ServiceUnavailableError", _RETRY),
+    400: _Kind("BadRequestError", "invalid_request_error", "invalid"),
+    401: _Kind("AuthenticationError", "authentication_error", "unauthorized", _BEARER),
+    403: _Kind("PermissionDeniedError", "permission_error", "unauthorized"),
+    404: _Kind("NotFoundError", "not_found_error", "invalid"),
+    413: _Kind("BadRequestError", "request_too_large", "invalid"),
+    429: _Kind("RateLimitError", "rate_limit_error", "rate_limited", _RETRY),
+    500: _Kind("InternalServerError", "api_error", None),
+    503: _Kind("ServiceUnavailableError", "overloaded_error", "unavailable", _RETRY),
 }
 _REFUSALS = {
     Refusal.QUEUE_FULL: (
@@ -51,53 +66,81 @@ GenerationError: Any = compat.GENERATION_ERROR.get()
 class Failure(GenerationError):
     """vLLM's routes take a `GenerationError` as expected, and end without logging a traceback."""
 
-    def __init__(
-        self, status: HTTPStatus, message: str, headers: Mapping[str, str] | None = None
-    ) -> None:
+    def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(message)
-        self.status_code = status
-        self._kind, usual = _KINDS.get(status, ("BadRequestError", {}))
-        self._headers = {**usual, **(headers or {})}
+        self.status_code = HTTPStatus(status)
+        self._kind = _kind_of(status)
+        self._headers = {**self._kind.headers, **(headers or {})}
+        self.refusal = self._kind.refusal
 
-    def _body(self) -> dict[str, Any]:
-        return compat.ERROR_RESPONSE.get()(str(self), self._kind, self.status_code).model_dump()
+    def _body(self, path: str) -> dict[str, Any]:
+        make = compat.ERROR_RESPONSE.get()  # which also takes addresses out of the message
+        body = make(str(self), self._kind.openai_type, self.status_code).model_dump()
+        if path not in ANTHROPIC:
+            return body
+        error = {"type": self._kind.anthropic_type, "message": body["error"]["message"]}
+        return {"type": "error", "error": error}
 
     def response(self, path: str) -> JSONResponse:
-        body = self._body()
+        body = self._body(path)
         if path == _COHERE:
             body = {"message": body["error"]["message"]}
         return JSONResponse(body, self.status_code, self._headers)
 
     def event(self, path: str) -> bytes:
         """OpenAI's clients raise on the `error` field, and Anthropic's on the event's name."""
-        body = self._body()
+        body = self._body(path)
         message = body["error"]["message"]
         if path == _COHERE:
             end = {"type": "message-end", "delta": {"error": message, "finish_reason": "ERROR"}}
             return f"data: {json.dumps(end)}\n\ndata: [DONE]\n\n".encode()
-        data = {"type": "error", "message": message, **body}
+        data = body if path in ANTHROPIC else {"type": "error", "message": message, **body}
         return f"event: error\ndata: {json.dumps(data)}\n\n".encode()
 
 
-def expected(error: BaseException) -> Failure | None:
-    """vLLM's own verdict on an exception, such as a bad value. None for a fault of its own."""
+def _kind_of(status: int) -> _Kind:
+    return _KINDS.get(status) or _KINDS[status // 100 * 100]
+
+
+def refusal_for(status: int) -> str | None:
+    return _kind_of(status).refusal
+
+
+def from_response(status: int, body: bytes) -> Failure:
+    """An error that vLLM has written out, in whichever API's form."""
+    try:
+        return Failure(status, json.loads(body)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        return Failure(status, HTTPStatus(status).phrase)
+
+
+def as_failure(error: BaseException) -> Failure:
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, EngineDeadError):
+        return Failure(*STOPPED)
     # From 0.30, vLLM wraps a plain ValueError like any other fault.
     if isinstance(error, EngineGenerateError) and isinstance(error.__cause__, ValueError):
         error = error.__cause__
-    info = compat.ERROR_RESPONSE.get()(error).error
-    if info.code == HTTPStatus.INTERNAL_SERVER_ERROR:
-        return None
-    return Failure(HTTPStatus(info.code), info.message)
+    verdict = compat.ERROR_RESPONSE.get()(error).error
+    if verdict.code != HTTPStatus.INTERNAL_SERVER_ERROR:
+        return Failure(verdict.code, verdict.message)
+    logger.error("A request failed on its way to or from the engine.", exc_info=error)
+    return Failure(*INTERNAL)
 
 
-def refused(refusal: Refusal, choices: int, tenant: str, settings: Settings) -> Failure:
-    if refusal is not Refusal.TOO_MANY_CHOICES:
-        return Failure(*_REFUSALS[refusal])
+def refused(refusal: Refusal, choices: int, tenant: str | None, settings: Settings) -> Failure:
+    failure = Failure(*_REFUSALS.get(refusal) or _too_many(choices, tenant, settings))
+    failure.refusal = refusal.value
+    return failure
+
+
+def _too_many(choices: int, tenant: str | None, settings: Settings) -> tuple[HTTPStatus, str]:
     most, limit = min(
-        (settings.tenant(tenant).max_queued, "this tenant's max_queued"),
+        (settings.tenant(tenant or EVERYONE_ELSE).max_queued, "this tenant's max_queued"),
         (settings.queue.requests, "the server's max_queued_requests"),
     )
-    return Failure(
+    return (
         HTTPStatus.BAD_REQUEST,
         f"The request asks for {choices} choices (its prompts times n), but {limit} is "
         f"{most:.0f}. Split it into smaller requests.",

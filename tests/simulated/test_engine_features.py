@@ -11,14 +11,13 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
 from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
-from vllm.v1.engine.output_processor import PoolingOutput, PoolingRequestOutput
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput
 from vllm.v1.request import Request
 from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadWorkerMetadata
 
 from ascend_serving.bench.profile import read_profile
 from ascend_serving.bench.replica import Replica
-from ascend_serving.engine.scheduling.translate import refusal_in
+from ascend_serving.engine.protocol import refusal_in
 from ascend_serving.scheduler.admission.overload import Refusal
 from tests.support.features import give_encoder
 from tests.support.harness import SLO, Watched, answer, ours, trace
@@ -125,8 +124,7 @@ def test_a_shed_pooling_request_carries_its_refusal(qwen):
     output = scheduler.schedule()
     result = replace(answer(scheduler, output, lambda _: []), pooler_output=[torch.ones(4)])
     refusals = [
-        refusal_in(PoolingRequestOutput("", PoolingOutput(each.pooling_output), [], 0, True))
-        for each in scheduler.update_from_output(output, result)[0].outputs
+        refusal_in(each) for each in scheduler.update_from_output(output, result)[0].outputs
     ]
     assert refusals == [None, Refusal.QUEUE_FULL]
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 from vllm.config import SchedulerConfig
 
+from ascend_serving.engine.protocol import waited_for
 from ascend_serving.engine.scheduling import observer
 from ascend_serving.engine.scheduling.status import describe_steps
 from ascend_serving.scheduler.cost.model import Work
@@ -21,7 +22,7 @@ def waits(monkeypatch):
             def update_from_output(self, *args, **kwargs):
                 outputs = super().update_from_output(*args, **kwargs)
                 for output in (each for batch in outputs.values() for each in batch.outputs):
-                    reasons.setdefault(int(output.request_id), observer.waited_for(output))
+                    reasons.setdefault(int(output.request_id), waited_for(output))
                 return outputs
 
         return Reading

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from ascend_serving.bench.run import Outcome
 from ascend_serving.engine.compat.recording import ENGINE_CORE
 from ascend_serving.scheduler.settings import QueueLimits
-from ascend_serving.server.rank_limits import RankLimits
+from ascend_serving.server.limits.ranks import RankLimits
 from tests.support.harness import Watched, ours, trace
 
 ROUND = 0.1

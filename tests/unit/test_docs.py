@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 from typing import get_args, get_origin
 
 import pytest
@@ -16,7 +17,7 @@ from ascend_serving.config.schema import SchedulerKeys
 from ascend_serving.config.source import preset_names
 from ascend_serving.container.command import VARIABLES, serve_line
 from ascend_serving.ops.device import Device
-from ascend_serving.server.metrics import PREFIX, EngineMetrics
+from ascend_serving.server.accounting.metrics import PREFIX, EngineMetrics
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path: path.read_text() for path in [*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")]}
@@ -82,7 +83,7 @@ def test_the_key_reference_has_every_key_and_its_default():
 def test_every_preset_reason_series_and_variable_is_documented():
     series = [
         metric.name.removeprefix(PREFIX) + "_total" * (metric.type == "counter")
-        for metric in EngineMetrics({}).collect()
+        for metric in EngineMetrics(SimpleNamespace(scheduler_config=None)).collect()
     ]
     names = [*(f"@{name}" for name in preset_names()), *MEANINGS, *series, *VARIABLES]
     assert [name for name in names if f"`{name}`" not in "".join(PAGES.values())] == []

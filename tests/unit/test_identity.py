@@ -11,22 +11,23 @@ import pytest
 import vllm.entrypoints
 from starlette.routing import Mount, WebSocketRoute
 from vllm import PoolingParams, SamplingParams
-from vllm.plugins import load_general_plugins
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.request import Request
 
 from ascend_serving.engine.compat import server as compat
 from ascend_serving.engine.compat.symbol import Symbol
-from ascend_serving.engine.inputs import caller
-from ascend_serving.engine.inputs.caller import Caller, stamp
-from ascend_serving.engine.scheduling.translate import keys_of, make_job
+from ascend_serving.engine.inputs.terms import Caller, decide
+from ascend_serving.engine.protocol import terms_header
+from ascend_serving.engine.scheduling.translate import make_job, terms_of
 from ascend_serving.scheduler.job import BACKGROUND, Target
 from ascend_serving.scheduler.settings import Engine, PolicyName, Settings, Tenant
 from ascend_serving.server import routes
-from ascend_serving.server.access import with_body
-from ascend_serving.server.audience import Audience, audience_of
+from ascend_serving.server.auth.access import with_body
+from ascend_serving.server.auth.audience import Audience, audience_of
+from ascend_serving.server.call import current
 from ascend_serving.server.failures import Failure
 
+CHAT = "/v1/chat/completions"
 ROUTES = {
     Audience.PUBLIC: "GET /health, GET /ping, POST /ping, GET /metrics, GET /health_generate",
     Audience.TENANT: """
@@ -39,7 +40,7 @@ ROUTES = {
         POST /pooling, POST /classify, POST /score, POST /v1/score, POST /rerank, POST /v1/rerank,
         POST /v2/rerank, POST /tokenize, POST /detokenize, GET /tokenizer_info, GET /v1/models,
         GET /version, GET /load, GET /openapi.json, GET /docs, GET /docs/oauth2-redirect,
-        GET /redoc, GET /v1/ascend_serving/status, GET /v1/ascend_serving/steps,
+        GET /redoc, GET /v1/ascend_serving/status,
         POST /v1/chat/completions/derender, POST /v1/completions/derender,
         POST /v1/messages/render, POST /v1/responses/render, POST /cohere/v2/chat,
         POST /cohere/v2/chat/render, POST /v1/decisions, POST /v1/systemone""",
@@ -57,7 +58,7 @@ ROUTES = {
         POST /update_weight_version, GET /weight_info, POST /weight_checker,
         POST /shutdown_weight_transfer_engine, POST /inference/v1/abort_requests,
         POST /release_kv_cache_memory, GET /kv_event_sources, POST /checkpoint/prepare,
-        POST /checkpoint/restore, GET /checkpoint/status""",
+        POST /checkpoint/restore, GET /checkpoint/status, GET /v1/ascend_serving/steps""",
 }
 LISTED = {
     tuple(route.split()): audience for audience, text in ROUTES.items() for route in text.split(",")
@@ -153,10 +154,12 @@ def job_from(who, params, priority=0):
         "id", [1], None, sampling, pooling, 0.0, None, None, None, priority=priority
     )
     if who:
-        stamp(sent, who, SETTINGS)
+        sent.trace_headers = terms_header(decide(who, SETTINGS, params, priority))
     sent.trace_headers = msgspec.msgpack.decode(msgspec.msgpack.encode(sent.trace_headers))
     request = Request.from_engine_core_request(sent, None)
-    return make_job(request, keys_of(request), SETTINGS, 0.0, Engine(1, 4096, 4096, 1, int))
+    return make_job(
+        request, terms_of(request, SETTINGS), SETTINGS, 0.0, Engine(1, 4096, 4096, 1, int)
+    )
 
 
 @pytest.mark.parametrize(
@@ -187,7 +190,7 @@ def test_only_a_key_overrules_what_the_request_claims(who, expected):
     ],
 )
 def test_the_tenant_and_the_service_tier_rank_a_request(tenant, tier, priority, expected):
-    who = with_body(Caller(tenant, by_key=True), {"service_tier": tier})
+    who = with_body(Caller(tenant, by_key=True), {"service_tier": tier}, CHAT)
     job = job_from(who, SamplingParams(extra_args={"background": False}), priority)
     assert (job.urgency, job.background) == expected
 
@@ -195,26 +198,25 @@ def test_the_tenant_and_the_service_tier_rank_a_request(tenant, tier, priority, 
 @pytest.mark.parametrize("tier", ["cheap", "", 1, ["flex"]])
 def test_an_unknown_service_tier_is_refused(tier):
     with pytest.raises(Failure, match="Give auto, default, flex or priority"):
-        with_body(Caller(), {"service_tier": tier})
+        with_body(Caller(), {"service_tier": tier}, CHAT)
 
 
-@pytest.mark.skipif(not compat.SESSION_ID.exists, reason="new in vLLM 0.30")
 def test_vllms_session_id_is_a_session():
     params = SamplingParams(extra_args={"session_id": "visit"})
-    sent = EngineCoreRequest("id", [1], None, params, None, 0.0, None, None, None)
-    sent.session_id = "visit"
-    stamp(sent, Caller(session="a prompt_cache_key"), SETTINGS)
-    assert keys_of(sent).session == "visit"
+    terms = decide(Caller(session="a prompt_cache_key"), SETTINGS, params, session="visit")
+    assert terms.session == "visit"
 
 
-@pytest.mark.skipif(not compat.INPUT_THREADS.exists, reason="new in vLLM 0.30")
-def test_a_raw_prompts_thread_knows_the_caller():
-    async def holder():
-        caller.current.set(Caller("a", by_key=True))
-        return await compat.INPUT_THREADS.get()(caller.key_holder, executor=None)()
-
-    load_general_plugins()
-    assert asyncio.run(holder()) == "a"
+@pytest.mark.parametrize(
+    ("who", "path", "tenant"),
+    [
+        (Caller(), "/v1/messages", "gold"),
+        (Caller(), "/v1/responses", None),
+        (Caller("a", by_key=True), "/v1/messages", "a"),
+    ],
+)
+def test_anthropics_user_id_names_the_tenant_as_openais_user_does(who, path, tenant):
+    assert with_body(who, {"metadata": {"user_id": "gold"}}, path).tenant == tenant
 
 
 @pytest.mark.parametrize("count", [0, 253, 256])
@@ -226,15 +228,6 @@ def test_no_number_of_claims_displaces_the_tenant(count):
 
 def test_a_pooling_request_has_its_tenant():
     assert job_from(Caller("a", by_key=True), PoolingParams(task="embed")).tenant == "a"
-
-
-def test_under_keys_a_request_with_no_caller_is_refused():
-    from vllm.v1.engine.input_processor import InputProcessor
-
-    processor = object.__new__(InputProcessor)
-    caller.require_on(processor)
-    with pytest.raises(ValueError, match="no tenant"):
-        caller.process_inputs(pytest.fail, processor, "it went on")
 
 
 def test_the_id_of_a_picture_is_its_tenants_own():
@@ -253,7 +246,7 @@ def test_the_id_of_a_picture_is_its_tenants_own():
 
     async def ids_for(who):
         """As the chat routes read it, and as the pooling routes do, in a thread."""
-        caller.current.set(who)
+        current.set(SimpleNamespace(caller=who))
         in_thread = compat.POOLING_THREADS.get()(compat.RESOLVE_MEDIA.get(), executor=None)
         _, chat = await tracker(trackers.AsyncMultiModalItemTracker, picture).resolve_items()
         _, pooled = await in_thread(tracker(trackers.MultiModalItemTracker, await picture()))

@@ -1,6 +1,5 @@
 """The request log and the usage counters, over vLLM's real output processor."""
 
-import asyncio
 import contextlib
 import json
 import os
@@ -18,16 +17,17 @@ from vllm.v1.engine.output_processor import OutputProcessor
 
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.request_log import VARIABLE, LogLine, check_request_log
-from ascend_serving.engine.inputs.caller import Caller, ServiceTier
-from ascend_serving.engine.scheduling.translate import refusal_output
+from ascend_serving.engine.inputs.terms import Caller, ServiceTier, cache_salt, decide
+from ascend_serving.engine.protocol import refusal_output
 from ascend_serving.scheduler.admission.overload import Refusal
-from ascend_serving.server import log_writer
-from ascend_serving.server.audience import Audience
-from ascend_serving.server.keyed_hashes import prefix_hashes
-from ascend_serving.server.log_writer import LogWriter
-from ascend_serving.server.metrics import PREFIX
-from ascend_serving.server.recording import Recorder, identify
-from ascend_serving.server.usage import Usage, as_reported
+from ascend_serving.scheduler.settings import Settings
+from ascend_serving.server import middleware, tap  # noqa: F401 (it installs the tap)
+from ascend_serving.server.accounting import log_writer
+from ascend_serving.server.accounting.books import Books
+from ascend_serving.server.accounting.keyed_hashes import prefix_hashes
+from ascend_serving.server.accounting.log_writer import LogWriter
+from ascend_serving.server.accounting.metrics import PREFIX
+from ascend_serving.server.call import Call, Prompt, current
 from tests.support.monitoring import DEPLOY
 
 PROMPT = list(range(1000, 1200))
@@ -50,26 +50,34 @@ class Server:
         self.tenant, self._log = tenant, log
         (stats,) = {"collect_stats", "log_stats"} & set(signature(OutputProcessor).parameters)
         self.processor = OutputProcessor(None, **{stats: False})
-        config = SimpleNamespace(scheduler_config=None)
-        self.client = SimpleNamespace(vllm_config=config, errored=False)
-        self._recorder = Recorder(self.client, SimpleNamespace(enable_prompt_tokens_details=False))
+        self.launch = SimpleNamespace(policy=None, sharing="all")
+        config = SimpleNamespace(scheduler_config=SimpleNamespace(ascend_serving=self.launch))
+        self._engine, self._books = SimpleNamespace(vllm_config=config), Books(config, [])
 
     @contextlib.contextmanager
-    def call(self, status, caller=None):
-        scope = {"type": "http", "method": "POST", "headers": [(b"x-request-id", b"mine")]}
-        with self._recorder.watching(scope, lambda _: asyncio.sleep(0), Audience.TENANT) as send:
-            identify(caller or Caller(self.tenant, by_key=True))
-            yield
-            asyncio.run(send({"type": "http.response.start", "status": status}))
+    def call(self, status, caller=None, prompt=True):
+        caller = caller or Caller(self.tenant, by_key=True)
+        call = Call(self._engine, None, self._books.enter, "mine", caller=caller)
+        token = current.set(call)
+        with call.held(), contextlib.ExitStack() as stack:
+            stack.callback(current.reset, token)
+            if prompt:
+                call.prompts = [Prompt("call", decide(caller, None, None), call.arrival, 200, 9, 1)]
+                request = tap.Request("call", call, call.prompts[0], call.batch)
+                stack.enter_context(tap.following(request))
+            yield call
+            call.answer(status)
 
-    def start(self, name, choice=0):
-        self.processor.add_request(engine_request(name), None, None, choice)
+    def start(self, name, choice=0, **fields):
+        request = engine_request(name, external_req_id="call", **fields)
+        self.processor.add_request(request, None, None, choice)
+        return request
 
     def emit(self, name, tokens, finish=None):
         self.processor.process_outputs([EngineCoreOutput(name, [7] * tokens, finish_reason=finish)])
 
     def lines(self, *keys):
-        assert self._recorder.log.flush(30)
+        assert self._books.log.flush(30)
         lines = self._log.read_text().splitlines() if self._log.exists() else []
         return [tuple(json.loads(line)[key] for key in keys) for line in lines]
 
@@ -94,23 +102,27 @@ def test_a_prompt_is_logged_for_each_choice_and_counted_once(server):
     lines = server.lines("choice", "outcome", "input_length", "output_length")
     assert lines == [(0, "completed", 200, 2), (1, "completed", 200, 4)]
     assert server.tokens("completed") == [200, 6]
+    billed = [
+        (usage["prompt_tokens"], usage["output_tokens"]) for (usage,) in server.lines("usage")
+    ]
+    assert billed == [(200, 2), (0, 4)]
 
 
 def test_a_client_that_leaves_is_counted_apart_for_what_was_computed(server):
     with server.call(200):
         server.start("started")
-        server.start("waiting")
+        server.start("waiting", 1)
         server.emit("started", 3)
-    assert server.lines() == []  # vLLM aborts them only after the call has returned
-    server.processor.abort_requests(["started", "waiting"], internal=True)
+        server.processor.abort_requests(["started", "waiting"], internal=True)
     assert server.lines("outcome", "output_length") == [("cancelled", 3), ("cancelled", 0)]
     assert (server.tokens("cancelled"), server.tokens("completed")) == ([200, 3], [0, 0])
 
 
 def test_a_call_that_the_scheduler_refuses_is_one_refusal_and_no_tokens(server):
-    with server.call(429):
+    server.launch.policy = Settings(512)
+    with server.call(200):
         server.start("a")
-        server.start("b")
+        server.start("b", 1)
         server.emit("a", 1)
         server.processor.process_outputs([refusal_output(engine_request("b"), Refusal.QUEUE_FULL)])
         server.processor.abort_requests(["a"], internal=True)
@@ -123,18 +135,43 @@ def test_a_call_that_the_scheduler_refuses_is_one_refusal_and_no_tokens(server):
 
 def test_calls_that_never_reach_the_engine(server):
     for status in (200, 400, 401, 429, 503):
-        with server.call(status):
+        with server.call(status, prompt=False):
             pass
     reasons = ["invalid", "unauthorized", "rate_limited", "unavailable"]
     assert server.lines("id", "refusal") == [("mine", reason) for reason in reasons]
 
 
-def test_a_dead_engine_fails_what_it_held(server):
-    with server.call(200):
+def test_a_client_that_leaves_before_the_engine_has_its_request_is_logged(server):
+    with server.call(200, prompt=False) as call:
+        call.leave()
+    assert server.lines("outcome", "status") == [("cancelled", None)]
+
+
+def test_a_stream_that_fails_counts_what_it_had_sent(server):
+    with server.call(200) as call:
         server.start("a")
-        server.emit("a", 2)
-        server.client.errored = True
-    assert server.lines("outcome", "output_length") == [("failed", 2)]
+        server.emit("a", 1690)
+        call.answer(200)
+        server.emit("a", 0, FinishReason.ABORT)
+    assert server.lines("outcome", "status", "output_length") == [("failed", 200, 1690)]
+    assert server.tokens("failed") == [200, 1690]
+
+
+def test_under_keys_a_request_that_is_part_of_no_call_is_refused(server, monkeypatch):
+    monkeypatch.setenv("ASCEND_SERVING_API_KEYS", "a: sk-1")
+    with pytest.raises(ValueError, match="no tenant"):
+        server.start("a")
+    assert not server.processor.request_states
+
+
+def test_under_vllms_own_scheduler_too_keys_keep_the_caches_apart(server, monkeypatch):
+    monkeypatch.setenv("ASCEND_SERVING_API_KEYS", "a: sk-1")
+    server._engine.vllm_config.scheduler_config.ascend_serving = None
+    salts = []
+    for tenant, own in (("a", None), ("a", None), ("a", "s"), ("b", None), (None, cache_salt("a"))):
+        with server.call(200, Caller(tenant)):
+            salts.append(server.start(str(len(salts)), cache_salt=own).cache_salt)
+    assert salts[0] == salts[1] and len({None, *salts}) == 5
 
 
 def test_a_name_that_a_client_chose_is_no_label_and_spoils_no_line(server):
@@ -145,25 +182,6 @@ def test_a_name_that_a_client_chose_is_no_label_and_spoils_no_line(server):
     ((tenant, session, background),) = server.lines("tenant", "session", "background")
     assert tenant == "张\ufffd\ufffd" and int(session, 16) and background
     assert counted("usage_requests", tenant="*", outcome="completed") == before + 1
-
-
-@pytest.mark.parametrize(
-    ("body", "reports_cached", "usage"),
-    [
-        ('{"usage":{"prompt_tokens":5,"completion_tokens":2}}', False, (5, 4, 2)),
-        ('{"usage":{"prompt_tokens":5,"prompt_tokens_details":null}}', True, (5, 0, 0)),
-        (
-            'data: {"usage":{"prompt_tokens":1}}\n\ndata: {"usage":{"prompt_tokens":5,'
-            '"prompt_tokens_details":{"cached_tokens":3}}}\n\ndata: [DONE]\n\n',
-            True,
-            (5, 3, 0),
-        ),
-        ('{"tools":[{"usage":{"prompt_tokens":0}}],"usage":{"input_tokens":9}}', True, (9, 4, 7)),
-        ("", True, (9, 4, 7)),
-    ],
-)
-def test_only_the_answers_own_usage_overrules_the_engines_count(body, reports_cached, usage):
-    assert as_reported(body.encode(), Usage(9, 4, 7), reports_cached) == usage
 
 
 def test_hashes_are_equal_only_where_the_cache_could_be_shared():

@@ -1,20 +1,33 @@
 """What a reload takes from a launch file, and when a file counts as changed."""
 
 import asyncio
+import contextlib
+import logging
 import os
 import signal
+import time
+from dataclasses import replace
+from types import SimpleNamespace
 
 import msgspec
 import pytest
+import yaml
+from starlette.datastructures import Headers
 
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.launch import resolve
 from ascend_serving.config.launch_file import FromFile
 from ascend_serving.config.launch_line import LaunchLine, Model
 from ascend_serving.config.reload import plan_reload, read_again
+from ascend_serving.config.source import read_additional_config
+from ascend_serving.engine.launch.resolved import attach, policy_of
 from ascend_serving.ops.device import Device
 from ascend_serving.scheduler.settings import Settings
-from ascend_serving.server import watcher
+from ascend_serving.server.auth.access import Access
+from ascend_serving.server.auth.audience import Audience
+from ascend_serving.server.failures import Failure
+from ascend_serving.server.lifecycle import watcher
+from ascend_serving.server.lifecycle.reload import Reloader
 from tests.support.launch_lines import CHUNKING, S, T
 from tests.support.serving import mount
 
@@ -82,54 +95,166 @@ def test_a_file_that_cannot_apply_is_refused_whole(keys, cause):
         reload({S: START | keys})
 
 
-def test_only_new_warnings_are_given():
-    start = {S: START | {"num_scheduler_steps": 2}}
-    _, done = reload({S: start[S] | {"tenants": {"a": {"weight": 2}}}}, start)
-    assert len(done.warnings) == 1 and "weight" in done.warnings[0]
-
-
 def test_vllms_config_file_holds_our_keys_among_its_flags(tmp_path):
     file = FromFile({}, tmp_path / "vllm.yaml", "additional-config")
-    file.path.write_text(f"port: 1\nadditional-config: {{{S}: {{enabled: true}}}}")
-    assert read_again(file) == ({S: {"enabled": True}}, {"port": 1})
-    file.path.write_text("port: 1")
+    text = f"port: 1\nadditional-config: {{{S}: {{enabled: true}}}}"
+    assert read_again(file, text.encode()) == ({S: {"enabled": True}}, {"port": 1})
     with pytest.raises(LaunchError, match="must hold additional-config"):
-        read_again(file)
+        read_again(file, b"port: 1")
 
 
-def test_a_file_is_read_once_it_is_whole_and_on_sighup(tmp_path, monkeypatch):
+KEYS = "gold: sk-gold-1\nlim: sk-lim-2\n"
+LAUNCH = yaml.safe_dump({S: START | {"tenants": {"lim": {"tokens_per_minute": 600}}}})
+
+
+class Running(logging.Handler):
+    """A server's reloader, with its files and its log, and no engine."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.keys, self.launch, self._said = folder / "keys.yaml", folder / "launch.yaml", []
+        mount(folder, keys=KEYS, launch=LAUNCH)
+
+    def emit(self, record):
+        self._said.append(record.getMessage())
+
+    async def __aenter__(self):
+        config = read_additional_config(f"@{self.launch}")
+        line = LaunchLine(Model("m", "Qwen2", 4096), Device.NPU, config, 2048, 256)
+        line = replace(line, key_tenants=("gold", "lim"))
+        self._config = SimpleNamespace(scheduler_config=SimpleNamespace())
+        attach(self._config, resolve(line), {}, line)
+        self._access = Access([])
+        client = SimpleNamespace(
+            vllm_config=self._config, engine_core=SimpleNamespace(core_engines=[])
+        )
+        self._reloader = Reloader(client, self._access)
+        watcher.logger.addHandler(self)
+        os.kill(os.getpid(), signal.SIGHUP)
+        for file in (self.keys, self.launch):
+            await self.says(f"{file}: nothing changes")
+        return self
+
+    async def __aexit__(self, *_):
+        watcher.logger.removeHandler(self)
+
+    async def says(self, words):
+        deadline = time.monotonic() + 60
+        while not (lines := [line for line in self._said if words in line]):
+            assert time.monotonic() < deadline, self._said
+            await asyncio.sleep(0.01)
+        self._said.remove(lines[0])
+
+    def valid(self, *more):
+        tenants = []
+        for key in ("sk-gold-1", "sk-lim-2", "", *more):
+            with contextlib.suppress(Failure):
+                tenants += [self._access.admit(Headers({"x-api-key": key}), Audience.TENANT).tenant]
+        return tenants
+
+    @property
+    def limit(self):
+        return policy_of(self._config).tenant("lim").tokens_per_minute
+
+
+@pytest.fixture
+def running(tmp_path, monkeypatch):
     monkeypatch.setattr(watcher, "POLL_SECONDS", 0.01)
-    path, version_of, texts = tmp_path / "keys.yaml", watcher._version_of, []
-    unwritten = []
+    monkeypatch.setattr(watcher, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setenv("ASCEND_SERVING_API_KEYS_FILE", str(tmp_path / "keys.yaml"))
 
-    def look_while_someone_writes(path):
-        if unwritten:
-            with path.open("a") as file:
-                file.write(unwritten.pop(0))
-        return version_of(path)
+    def run(scenario):
+        async def beside_a_server():
+            async with Running(tmp_path) as server:
+                await scenario(server)
 
-    async def load():
-        if not path.exists():
-            raise LaunchError("It is gone.")
-        texts.append(path.read_text())
-        return len(texts) > 1
+        asyncio.run(beside_a_server())
 
-    async def run():
-        reports = asyncio.Queue()
-        _running = watcher.Watcher([watcher.Watched(path, load)], reports.put_nowait)
-        while not texts:
-            await asyncio.sleep(0)
-        for change, is_good in (
-            (lambda: mount(tmp_path, keys="two"), True),
-            (lambda: unwritten.extend(" more"), True),
-            (lambda: os.kill(os.getpid(), signal.SIGHUP), True),
-            (path.unlink, False),
-            (lambda: mount(tmp_path, keys="back"), True),
-        ):
-            change()
-            assert await asyncio.wait_for(reports.get(), 30) is is_good
+    return run
 
-    monkeypatch.setattr(watcher, "_version_of", look_while_someone_writes)
-    mount(tmp_path, keys="one")
-    asyncio.run(run())
-    assert texts == ["one", "two", "two more", "two more", "back"]
+
+def test_a_file_that_is_still_open_for_writing_is_not_taken(running):
+    async def scenario(server):
+        with server.keys.open("a") as keys, server.launch.open("w") as launch:
+            print("new: sk-n", end="", file=keys, flush=True)
+            print(LAUNCH[: LAUNCH.index("  tenants:")], end="", file=launch, flush=True)
+            for _ in range(2):
+                await server.says("still being written")
+            assert (server.valid("sk-n"), server.limit) == (["gold", "lim"], 600)
+            print("ew-3", file=keys)
+            launch.write(LAUNCH[LAUNCH.index("  tenants:") :].replace("600", "900"))
+        await server.says("new gains 1 key")
+        await server.says("tenants.lim.tokens_per_minute goes from 600 to 900")
+        assert (server.valid("sk-n", "sk-new-3"), server.limit) == (["gold", "lim", "new"], 900)
+
+    running(scenario)
+
+
+def test_a_file_that_stops_within_a_line_is_not_taken(running):
+    async def scenario(server):
+        server.keys.write_text(KEYS[:-4])
+        server.launch.write_text(LAUNCH[:-2])
+        for _ in range(2):
+            await server.says("seems cut off")
+        assert (server.valid("sk-li"), server.limit) == (["gold"], 600)
+        server.keys.write_text(KEYS + "new: sk-")
+        await server.says("the key looks cut off")
+        assert server.valid("sk-") == ["gold"]
+        server.keys.write_text(KEYS.rstrip())
+        await server.says("lim gains 1 key")
+
+    running(scenario)
+
+
+@pytest.mark.parametrize(
+    ("data", "left"),
+    [
+        (b"# gold: sk-gold-1\n# lim: sk-lim-2\n", []),
+        (b"", []),
+        (b"gold: sk-gold-1\nnonsense\nnew: sk-new-3\n", ["gold"]),
+        (b"gold: sk-gold-1\n// old: sk-0, lim: sk-lim-2\n", ["gold"]),
+        (b"# caf\xe9\ngold: sk-gold-1\n", ["gold"]),
+        ("gold: sk-gold-1\n".encode("utf-16"), []),
+        (b"gold: sk-gold-1\n" + b"#" * (1 << 20), []),
+    ],
+    ids=["commented", "empty", "a bad line", "another comment", "latin-1", "utf-16", "too large"],
+)
+def test_a_key_is_revoked_whatever_else_is_wrong_with_the_file(running, data, left):
+    async def scenario(server):
+        server.keys.write_bytes(data)
+        await server.says("lim loses 1 key")
+        assert server.valid("sk-new-3") == left
+
+    running(scenario)
+
+
+def test_a_file_that_has_gone_changes_nothing_until_it_is_back(running):
+    async def scenario(server):
+        server.keys.unlink()
+        await server.says("Put it back")
+        assert server.valid() == ["gold", "lim"]
+        mount(server.keys.parent, keys="gold: sk-gold-1", launch=LAUNCH)
+        await server.says("lim loses 1 key")
+
+    running(scenario)
+
+
+@pytest.mark.parametrize("file", ["keys", "launch"])
+def test_a_name_retyped_in_either_file_gets_the_warning_of_a_start(running, file):
+    async def scenario(server):
+        path = getattr(server, file)
+        for _ in range(2):
+            path.write_text(path.read_text().replace("lim:", "Lim:"))
+            await server.says("letter case counts")
+            path.write_text(path.read_text().replace("Lim:", "lim:"))
+            await server.says("lim gains" if file == "keys" else "tenants.lim goes from null")
+
+    running(scenario)
+
+
+def test_the_log_names_a_section_that_has_gone(running):
+    async def scenario(server):
+        server.launch.write_text(LAUNCH[: LAUNCH.index("  tenants:")])
+        await server.says('tenants goes from {"lim": {"tokens_per_minute": 600}} to null')
+
+    running(scenario)

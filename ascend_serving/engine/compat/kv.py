@@ -27,6 +27,7 @@ HASHER = Symbol(
 )
 HASH_LOOKAHEAD = Symbol("vllm.config:VllmConfig.num_hash_lookahead_tokens", since="0.35")
 WATERMARK = Symbol("vllm.v1.core.kv_cache_manager:KVCacheManager.watermark_blocks", since="0.30")
+OWN_HASHER = Symbol("vllm.v1.request:Request._block_hasher")
 MANAGERS = Symbol(f"{_COORDINATOR}.single_type_managers")
 FORGET = Symbol(
     "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager.free(self, request_id)"
@@ -120,6 +121,26 @@ def block_hasher(config: Any, block_size: int) -> Any:
     return HASHER.get()(
         block_size, function, **HASHER.only_taken(num_hash_lookahead_tokens=lookahead)
     )
+
+
+def share_first_blocks(request: Any, shared: list[Any]) -> None:
+    """Give its first blocks these hashes. Each later block keeps the one that it would have."""
+    if not shared:
+        return
+    hasher, own = request._block_hasher, request.block_hashes[: len(shared)]
+    request.block_hashes[: len(own)] = shared[: len(own)]
+
+    def from_its_own(request: Any) -> list[Any]:
+        # vLLM derives a new block's hash from the last, and a shared one has no salt in it.
+        hashes = request.block_hashes
+        if not 0 < len(hashes) <= len(own):
+            return hasher(request)
+        last, hashes[-1] = hashes[-1], own[len(hashes) - 1]
+        new = hasher(request)
+        hashes[-1] = last
+        return new
+
+    request._block_hasher = from_its_own
 
 
 def missing_from_free_queue(ours: type, pool: Any) -> list[str]:

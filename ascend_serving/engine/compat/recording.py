@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ascend_serving.engine.compat.symbol import Symbol
 
+T = TypeVar("T")
 ENGINE_CORE = Symbol("vllm.v1.engine.core:EngineCore")
 CALL_ONE_ENGINE = Symbol(
     "vllm.v1.engine.core_client:AsyncMPClient._call_utility_async(self, method, engine=)"
@@ -31,6 +32,11 @@ def add_engine_method(name: str, method: Callable[..., Any]) -> None:
 async def call_every_engine(engine_client: Any, method: str, *args: Any) -> list[Any]:
     """vLLM's own call returns only the first data-parallel engine's answer."""
     return await asyncio.gather(*(call(method, *args) for call in engine_callers(engine_client)))
+
+
+async def within(seconds: float, call: Awaitable[T]) -> T:
+    # Shielded: vLLM's client fails if it gets the answer to a cancelled call.
+    return await asyncio.wait_for(asyncio.shield(call), seconds)
 
 
 def engine_callers(engine_client: Any) -> list[Callable[..., Awaitable[Any]]]:

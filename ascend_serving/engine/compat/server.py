@@ -53,7 +53,11 @@ CHEAPEST_ENGINE_CALL = Symbol("vllm.v1.engine.core:EngineCore.is_scheduler_pause
 GENERATE = Symbol(f"{_CLIENT}.generate(self, prompt, sampling_params, request_id, ...)")
 ENCODE = Symbol(f"{_CLIENT}.encode(self, prompt, pooling_params, request_id, ...)")
 CHECK_QUEUE_LIMITS = Symbol(f"{_CLIENT}.check_admission(self, ...)", since="0.30")
-SESSION_ID = Symbol("vllm.v1.engine:EngineCoreRequest.session_id", since="0.30")
+SESSION_ID = Symbol(f"{_CLIENT}.generate(self, session_id=, ...)", since="0.30")
+BEAM_SEARCH = Symbol(
+    "vllm.entrypoints.generate.beam_search.online:BeamSearchOnlineMixin.beam_search"
+    "(self, prompt, request_id, params, ...)"
+)
 GATHER_SAMPLES = Symbol(
     "vllm.v1.engine.parallel_sampling:ParentRequest.get_outputs"
     "(self, child_request_id, completion_output, ...)"
@@ -70,7 +74,6 @@ ERROR_RESPONSE = Symbol(
 )
 
 # Work that vLLM hands to a thread.
-INPUT_THREADS = Symbol("vllm.v1.engine.input_processor:make_async(func, ...)", since="0.30")
 POOLING_THREADS = Symbol(
     "vllm.entrypoints.pooling.base.io_processor:make_async(func, ...)",
     "vllm.entrypoints.pooling.base.serving:make_async(func, ...)",
@@ -84,6 +87,9 @@ RESOLVE_MEDIA_ASYNC = Symbol(
 CREATE_COMPLETION = Symbol(
     "vllm.entrypoints.openai.completion.serving:OpenAIServingCompletion.create_completion"
     "(self, request, ...)"
+)
+PROMPT_DETAILS = Symbol(
+    *(f"vllm.entrypoints.{at}.engine.protocol:PromptTokenUsageInfo" for at in ("serve", "openai"))
 )
 SERVE_TOKENS = Symbol(*(f"{at}.serve_tokens(self, request, ...)" for at in _TOKENS))
 STREAM_TOKENS = Symbol(
@@ -170,10 +176,7 @@ def wrap_shutdown(owner: Any, wrapper: Callable[..., Any]) -> None:
     owner.shutdown = partial(wrapper, owner.shutdown)
 
 
-def session_of(request: Any) -> str | None:
-    """What vLLM read from `session_id` or the `X-Session-ID` header."""
-    return request.session_id if SESSION_ID.exists else None
-
-
-def is_beam_step(request_id: str) -> bool:
-    return bool(re.search(r"-beam-\d+$", request_id))
+def beam_step(request_id: str) -> tuple[str, int | None]:
+    """The id of the beam search that a request is a step of, and its beam."""
+    step = re.fullmatch(r"(.*)-\w+-beam-(\d{1,9})", request_id, re.DOTALL)
+    return (step[1], int(step[2])) if step else ("", None)

@@ -1,6 +1,5 @@
 """Our say in what vLLM's prefix cache keeps."""
 
-import json
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -49,7 +48,7 @@ class ManagedCache(KvCache):
     def __init__(self, scheduler: Any, plan: CachePlan, settings: Settings) -> None:
         super().__init__(scheduler)
         self._settings = settings
-        self._isolates = plan.settings.eviction is Eviction.PARTITION
+        self._is_partitioned = plan.settings.eviction is Eviction.PARTITION
         self._model = ReuseModel()
         self._queue = FreeQueue(self._pool, plan.settings, self._model)
         kv.replace_free_queue(self._pool, self._queue)
@@ -57,18 +56,13 @@ class ManagedCache(KvCache):
         self._live: dict[str, tuple[Lineage, Lane]] = {}
 
     def arrived(self, request: Request, tenant: str, session: bool) -> None:
-        if self._isolates:
-            # A client's own salt can only narrow what it shares within its tenant.
-            request.cache_salt = json.dumps([tenant, request.cache_salt])
-            request.block_hashes = []
-            request.update_block_hashes()
         marks = request.block_hashes[self._stride - 1 :: self._stride]
         lineage = self._model.arrived(marks, session, time.monotonic())
         lane = Lane(self._settings.label(tenant), lineage.own.kind, retained=session)
         self._live[request.request_id] = lineage, lane
 
     def will_run(self, jobs: Iterable[Job]) -> None:
-        if self._isolates:
+        if self._is_partitioned:
             in_use, size = self._queue.order.in_use, self._scheduler.block_size
             in_use.clear()
             for job in set(jobs):

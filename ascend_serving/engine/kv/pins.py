@@ -2,6 +2,7 @@
 
 import multiprocessing
 import uuid
+from itertools import takewhile
 from typing import Any
 
 from vllm.logger import init_logger
@@ -11,6 +12,8 @@ from vllm.v1.request import Request, RequestStatus
 from ascend_serving.config.cache import CachePlan, Pinned
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.engine.compat import kv
+from ascend_serving.engine.inputs.terms import cache_salt
+from ascend_serving.engine.protocol import read_terms
 
 logger = init_logger("vllm.ascend_serving")
 
@@ -24,6 +27,12 @@ class Pins:
         self._due = list(self._all)
         self._computing: str | None = None
         self._held: dict[int, Any] = {}
+        self._hasher = kv.block_hasher(scheduler.vllm_config, self._pool.hash_block_size)
+        # The hashes of the pins that serve everyone.
+        self._public = {
+            h for p in self._all if not p.tenant for h in self._request("", p).block_hashes
+        }
+        self._longest = max((len(pin.tokens) for pin in self._all), default=0)
         self.blocks = self._distinct_blocks() * len(scheduler.kv_cache_config.kv_cache_groups)
         if plan:
             self._check_cap(plan.max_pinned_share)
@@ -69,13 +78,41 @@ class Pins:
         """One at a time, so that they never meet the queue's limits."""
         if self._computing or not self._due:
             return None
-        pin = self._due[0]
         self._computing = f"pinned-{uuid.uuid4().hex}"
-        hasher = kv.block_hasher(self._scheduler.vllm_config, self._pool.hash_block_size)
+        return self._request(self._computing, self._due[0])
+
+    def _request(self, request_id: str, pin: Pinned) -> Request:
         params = SamplingParams(max_tokens=1, temperature=0, extra_args={"tenant": pin.tenant})
+        salt = pin.tenant and cache_salt(pin.tenant)
         # A lookup never matches a prompt's last token, so one more follows the pin.
         tokens = [*pin.tokens[: len(pin.tokens) // self._size * self._size], pin.tokens[-1]]
-        return Request(self._computing, tokens, params, None, block_hasher=hasher)
+        return Request(request_id, tokens, params, None, cache_salt=salt, block_hasher=self._hasher)
+
+    def keep_apart(self, request: Request, tenant: str) -> None:
+        """Let it hit only its tenant's own blocks, and those of the pins that serve everyone."""
+        if request.request_id == self._computing:
+            return
+        if read_terms(request) is None:  # a server salts its requests itself
+            request.cache_salt = cache_salt(tenant, request.cache_salt)
+            request.block_hashes = []
+            request.update_block_hashes()
+        if (
+            self._public
+            and request.cache_salt == cache_salt(tenant)
+            and request.prompt_embeds is None
+        ):
+            unsalted = Request(
+                "",
+                request.prompt_token_ids[: self._longest + 1],
+                request.sampling_params,
+                request.pooling_params,
+                mm_features=request.mm_features,
+                lora_request=request.lora_request,
+                block_hasher=self._hasher,
+            )
+            kv.share_first_blocks(
+                request, [*takewhile(self._public.__contains__, unsalted.block_hashes)]
+            )
 
     def ended(self, request: Request) -> None:
         """Call this before vLLM frees the request's blocks."""

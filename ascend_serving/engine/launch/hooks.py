@@ -54,18 +54,18 @@ def install() -> None:
 
 
 def _hook_requests_and_workers() -> None:
-    from ascend_serving.engine.inputs import caller, guards
+    from ascend_serving.engine.inputs import guards, terms
     from ascend_serving.engine.kv import cache_size
     from ascend_serving.engine.scheduling import observer
     from ascend_serving.engine.worker import hooks as worker
 
     def validate(original: Any, processor: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
-        caller.validate_params(processor.vllm_config, params)
+        terms.validate_params(processor.vllm_config, params)
         return original(processor, params, *args, **kwargs)
 
-    compat.PROCESS_INPUTS.wrap(caller.process_inputs)
+    compat.PROCESS_INPUTS.wrap(terms.warn_of_priority)
     compat.VALIDATE_PARAMS.wrap(validate)
-    for module in (caller, guards, worker, cache_size, observer):
+    for module in (guards, worker, cache_size, observer):
         module.install()
 
 

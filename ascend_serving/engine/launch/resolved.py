@@ -9,8 +9,10 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
+from ascend_serving.config.api_keys import has_tenant_keys
 from ascend_serving.config.launch import Launch
 from ascend_serving.config.launch_line import LaunchLine
+from ascend_serving.scheduler.settings import Settings
 
 
 def attach(vllm_config: Any, launch: Launch, summary: dict[str, Any], line: LaunchLine) -> None:
@@ -23,6 +25,18 @@ def attach(vllm_config: Any, launch: Launch, summary: dict[str, Any], line: Laun
 def launch_of(vllm_config: Any) -> Launch | None:
     """None where the line had none of our keys."""
     return getattr(vllm_config.scheduler_config, "ascend_serving", None)
+
+
+def policy_of(vllm_config: Any) -> Settings | None:
+    """None under vLLM's own scheduler."""
+    launch = launch_of(vllm_config)
+    return launch.policy if launch else None
+
+
+def keeps_tenants_apart(vllm_config: Any) -> bool:
+    """Whether a tenant may hit only its own cached prompts, under either scheduler."""
+    launch = launch_of(vllm_config)
+    return launch.sharing == "tenant" if launch else has_tenant_keys()
 
 
 def line_of(vllm_config: Any) -> LaunchLine:

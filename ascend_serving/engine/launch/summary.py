@@ -17,6 +17,7 @@ def summarise(line: LaunchLine, launch: Launch) -> dict[str, Any]:
         "scheduler": "ascend" if policy else "vllm",
         "chunked_prefill": policy.chunking if policy else vllm_chunks,
         "prefix_caching": line.caches_prefixes(launch.prefix_caching),
+        "cache_sharing": launch.sharing if launch.sharing != "all" or line.key_tenants else None,
         "max_model_len": line.model.max_length,
         "max_num_batched_tokens": launch.budget,
         "max_num_seqs": launch.seats,

@@ -19,11 +19,12 @@ from ascend_serving.engine.compat import drafts
 from ascend_serving.engine.compat.scheduler import hooked_scheduler
 from ascend_serving.engine.kv.cache import make_cache
 from ascend_serving.engine.kv.pins import Pins
-from ascend_serving.engine.launch.resolved import launch_of
+from ascend_serving.engine.launch.resolved import keeps_tenants_apart, launch_of
+from ascend_serving.engine.protocol import refusal_output
 from ascend_serving.engine.ranks import exchange
-from ascend_serving.engine.scheduling import reconfigure, status
+from ascend_serving.engine.scheduling import control, status
 from ascend_serving.engine.scheduling.limits import describe_engine
-from ascend_serving.engine.scheduling.translate import keys_of, make_job, refusal_output
+from ascend_serving.engine.scheduling.translate import make_job, terms_of
 from ascend_serving.engine.scheduling.view import View
 from ascend_serving.engine.scheduling.waiting import WaitingQueue
 from ascend_serving.scheduler.admission.seats import cheapest_to_lose
@@ -35,7 +36,7 @@ from ascend_serving.scheduler.settings import Settings
 logger = init_logger("vllm.ascend_serving")
 HookedScheduler: Any = hooked_scheduler()
 status.install()
-reconfigure.install()
+control.install()
 exchange.install()
 _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 
@@ -154,12 +155,14 @@ class AscendScheduler(HookedScheduler):
         job = self._jobs.get(request.request_id)
         if job is None:
             self.requests[request.request_id] = request  # vLLM enqueues first, but we look it up
-            keys = keys_of(request)
+            terms = terms_of(request, self.planner.settings)
             job = self._jobs[request.request_id] = make_job(
-                request, keys, self.planner.settings, self._arrival(request), self._engine
+                request, terms, self.planner.settings, self._arrival(request), self._engine
             )
             job.warm_up = request is self._warm_up
-            self.cache.arrived(request, job.tenant, session=keys.session is not None)
+            if keeps_tenants_apart(self.vllm_config):
+                self.pins.keep_apart(request, job.tenant)
+            self.cache.arrived(request, job.tenant, session=terms.session is not None)
             self.planner.arrived(job)
             return
         _refresh(job, request)
@@ -227,8 +230,12 @@ class AscendScheduler(HookedScheduler):
     def on_freed(self, request: Request) -> None:
         self.pins.ended(request)
         self.cache.releasing(request, finished=True)
+        if request.status in _COMPLETED:
+            self.score(request)
+        elif job := self._jobs.pop(request.request_id, None):
+            self.planner.withdrawn(job)
+
+    def score(self, request: Request) -> None:
+        """Its answer is whole, and it is about to be freed."""
         if job := self._jobs.pop(request.request_id, None):
-            if request.status in _COMPLETED:
-                self.planner.completed(job, request.num_output_tokens, time.monotonic())
-            else:
-                self.planner.withdrawn(job)
+            self.planner.completed(job, request.num_output_tokens, time.monotonic())

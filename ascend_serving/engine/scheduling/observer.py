@@ -10,13 +10,14 @@ from typing import Any
 
 from ascend_serving.config.request_log import request_log_path
 from ascend_serving.engine.compat.recording import SCHEDULER_CLASS
+from ascend_serving.engine.launch.resolved import policy_of
+from ascend_serving.engine.protocol import note_wait
 from ascend_serving.engine.scheduling import status
 from ascend_serving.scheduler.cost.model import Work
 
 _STEPS_KEPT = 2048
 # The queue is looked at less often as it grows, so that looking takes a bounded part of the time.
 _SECONDS_PER_JOB_LOOKED_AT = 200e-6
-_WAITED_HEADER = "ascend-waited-for"
 
 
 def install() -> None:
@@ -30,7 +31,7 @@ def observed(base: Any) -> Any:
     class Observed(base):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
-            self.observer = Waits(self) if status.runs_our_policy(self) else StepTimes(self)
+            self.observer = Waits(self) if policy_of(self.vllm_config) else StepTimes(self)
 
         def schedule(self, *args: Any, **kwargs: Any) -> Any:
             now = time.monotonic()
@@ -111,8 +112,4 @@ class Waits:
             last = self._reasons.pop(output.request_id, None)
             seconds = self._seconds.pop(output.request_id, None)
             if reason := max(seconds, key=seconds.__getitem__) if seconds else last:
-                output.trace_headers = {**(output.trace_headers or {}), _WAITED_HEADER: reason}
-
-
-def waited_for(output: Any) -> str | None:
-    return (output.trace_headers or {}).get(_WAITED_HEADER)
+                note_wait(output, reason)

@@ -5,36 +5,18 @@ It reports its load to the first API process, and takes places and refusals from
 
 import math
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 from ascend_serving.engine.compat.recording import add_engine_method
+from ascend_serving.engine.protocol import LIST_QUEUE, SHARE_LIMITS, Load, QueuedRequest
 from ascend_serving.scheduler.admission.overload import Refusal
 from ascend_serving.scheduler.job import Job
 from ascend_serving.scheduler.policy import Policy
 
-EXCHANGE, LIST_QUEUE = "ascend_serving_share_limits", "ascend_serving_list_queue"
-
-
-class Load(NamedTuple):
-    places: Mapping[str, tuple[int, int]]  # of each `max_running`: those it has, and those it wants
-    queued: int
-    queued_tokens: int
-    queued_by_tenant: Mapping[str, int]  # of those that have a `max_queued`
-
-
-class QueuedRequest(NamedTuple):
-    id: str
-    tenant: str
-    call: str | None
-    urgency: float
-    promoted: bool
-    tokens: int
-    waited: float  # ranks on different machines share no clock
-
 
 def install() -> None:
-    add_engine_method(EXCHANGE, _exchange)
+    add_engine_method(SHARE_LIMITS, _exchange)
     add_engine_method(LIST_QUEUE, _list_queue)
 
 

@@ -1,7 +1,4 @@
-"""The way from the engine process to the API process: `SchedulerStats` has no field for plugins.
-
-The API process calls added `EngineCore` methods, which run between steps.
-"""
+"""What an engine reports of its scheduler: `SchedulerStats` has no field for plugins."""
 
 import multiprocessing
 import os
@@ -13,23 +10,23 @@ from dataclasses import asdict
 from itertools import islice
 from typing import Any
 
-from ascend_serving.engine.compat.recording import add_engine_method, call_every_engine
-from ascend_serving.engine.launch.resolved import launch_of
+from ascend_serving.engine.compat.recording import add_engine_method
+from ascend_serving.engine.launch.resolved import policy_of
+from ascend_serving.engine.protocol import STATUS, STEPS
 
-_STATUS, _STEPS = "ascend_serving_status", "ascend_serving_steps"
 _REQUESTS_LISTED = 20
 _RECENT_STEPS = 64
 
 
 def install() -> None:
-    add_engine_method(_STATUS, lambda core, tenant, id_: describe(core.scheduler, tenant, id_))
+    add_engine_method(STATUS, lambda core, tenant, id_: describe(core.scheduler, tenant, id_))
     serve_steps()
     if parent := multiprocessing.parent_process():
         threading.Thread(target=_stop_after, args=(parent,), daemon=True).start()
 
 
 def serve_steps() -> None:
-    add_engine_method(_STEPS, lambda core: describe_steps(core.scheduler))
+    add_engine_method(STEPS, lambda core: describe_steps(core.scheduler))
 
 
 def _stop_after(parent: Any) -> None:
@@ -85,7 +82,7 @@ def describe(scheduler: Any, tenant: str | None = None, request_id: str = "") ->
 
 
 def describe_steps(scheduler: Any) -> dict[str, Any]:
-    if runs_our_policy(scheduler):
+    if policy_of(scheduler.vllm_config):
         steps = [
             sample.work._asdict() | {"predicted": sample.predicted, "seconds": sample.seconds}
             for sample in scheduler.planner.timeline.samples
@@ -100,17 +97,3 @@ def describe_steps(scheduler: Any) -> dict[str, Any]:
         "data_parallel_size": scheduler.parallel_config.data_parallel_size,
         "steps": steps,
     }
-
-
-def runs_our_policy(scheduler: Any) -> bool:
-    launch = launch_of(scheduler.vllm_config)
-    return launch is not None and launch.policy is not None
-
-
-async def read_status(client: Any, tenant: str | None = None, request_id: str = "") -> list[Any]:
-    """One status for each data-parallel engine."""
-    return await call_every_engine(client, _STATUS, tenant, request_id)
-
-
-async def read_steps(client: Any) -> dict[str, Any]:
-    return await client.engine_core.call_utility_async(_STEPS)

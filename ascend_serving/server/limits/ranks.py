@@ -15,13 +15,13 @@ from typing import Any
 from vllm.logger import init_logger
 
 from ascend_serving.engine.compat.recording import engine_callers
-from ascend_serving.engine.launch.resolved import launch_of
-from ascend_serving.engine.scheduling.rank_limits import EXCHANGE, LIST_QUEUE, Load, QueuedRequest
+from ascend_serving.engine.launch.resolved import policy_of
+from ascend_serving.engine.protocol import LIST_QUEUE, SHARE_LIMITS, Load, QueuedRequest
 from ascend_serving.scheduler.admission.overload import Backlog, Shed
 from ascend_serving.scheduler.job import Job
 from ascend_serving.scheduler.order.factory import make_order
 from ascend_serving.scheduler.settings import OrderName, Settings
-from ascend_serving.server.drain import Drain
+from ascend_serving.server.lifecycle.drain import Drain
 
 logger = init_logger("vllm.ascend_serving")
 _ROUND_SECONDS = 0.1
@@ -33,17 +33,17 @@ async def keep_limits(engine_client: Any, drain: Drain) -> None:
     limits = RankLimits()
     with drain.waiting_for_call():
         while not (drain.has_begun or engine_client.errored):
-            launch, ranks = launch_of(engine_client.vllm_config), engine_callers(engine_client)
-            assert launch and launch.policy
+            policy, ranks = policy_of(engine_client.vllm_config), engine_callers(engine_client)
+            assert policy
             try:
-                has_news = await limits.exchange(ranks, launch.policy)
+                has_news = await limits.exchange(ranks, policy)
             except Exception as error:
                 logger.warning_once("The ranks could not compare their loads: %s", str(error))
                 await asyncio.sleep(_RETRY_SECONDS)
             else:
                 await asyncio.sleep(0 if has_news else _ROUND_SECONDS)
         # Other API processes may drain for longer, and their requests must not wait for a grant.
-        alone = (rank(EXCHANGE, 1, {}, {}) for rank in engine_callers(engine_client))
+        alone = (rank(SHARE_LIMITS, 1, {}, {}) for rank in engine_callers(engine_client))
         await asyncio.gather(*alone, return_exceptions=True)
 
 
@@ -63,7 +63,7 @@ class RankLimits:
 
         async def send(index: int, rank: Rank) -> Load:
             places = {tenant: by_rank[index] for tenant, by_rank in grants.items()}
-            return Load(*await rank(EXCHANGE, len(ranks), places, refusals.get(index, {})))
+            return Load(*await rank(SHARE_LIMITS, len(ranks), places, refusals.get(index, {})))
 
         loads = await asyncio.gather(*starmap(send, enumerate(ranks)))
         self._grants = dict(self._share_out(loads, settings, contested=grants))

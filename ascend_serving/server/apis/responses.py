@@ -11,9 +11,8 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesResponse
 from vllm.logger import init_logger
 
 from ascend_serving.engine.compat import server as compat
-from ascend_serving.engine.inputs import caller
-from ascend_serving.server import calls
-from ascend_serving.server.failures import Failure
+from ascend_serving.server.call import current, key_holder
+from ascend_serving.server.failures import INTERNAL, Failure
 
 logger = init_logger("vllm.ascend_serving")
 # From each stored response's id to the tenant whose key made it, or None for the operator's.
@@ -39,7 +38,7 @@ def install() -> None:
 
 
 def _is_anothers(response_id: str | None) -> bool:
-    tenant = caller.key_holder()
+    tenant = key_holder()
     return tenant is not None and response_id in _owners and _owners[response_id] != tenant
 
 
@@ -54,8 +53,11 @@ async def _create(original: Any, serving: Any, request: Any, *args: Any, **kwarg
         if _is_anothers(response_id):
             return _not_found(serving, response_id)
     if serving.enable_store and request.store:
-        _owners.setdefault(request.request_id, caller.key_holder())
-    return await original(serving, request, *args, **kwargs)
+        _owners.setdefault(request.request_id, key_holder())
+    response = await original(serving, request, *args, **kwargs)
+    if request.background and (task := serving.background_tasks.get(request.request_id)):
+        current.get().hold_for(task)
+    return response
 
 
 async def _if_own(original: Any, serving: Any, response_id: str, *args: Any, **more: Any) -> Any:
@@ -66,9 +68,9 @@ async def _if_own(original: Any, serving: Any, response_id: str, *args: Any, **m
 
 def _note_failure(serving: Any, request: Any, error: Exception) -> None:
     """A background response has no connection to hear of a failure, so it is stored."""
-    if calls.failure() is None:
+    if current.get().failure is None:
         logger.error("Response %s failed.", request.request_id, exc_info=error)
-    failure = calls.fail(Failure(*calls.INTERNAL))
+    failure = current.get().fail(Failure(*INTERNAL))
     if request.background:
         stored = serving.response_store[request.request_id]
         if stored.status != "cancelled":
@@ -115,7 +117,7 @@ async def _follow(
     """A background response's events until its task ends. vLLM waits for it to succeed."""
     if response_id not in serving.event_store:
         message = "Only a response created with background and stream can be streamed again."
-        calls.fail(Failure(HTTPStatus.BAD_REQUEST, message))
+        current.get().fail(Failure(HTTPStatus.BAD_REQUEST, message))
         return
     events, changed = serving.event_store[response_id]
     task: asyncio.Task[None] | None = serving.background_tasks.get(response_id)

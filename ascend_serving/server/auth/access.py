@@ -1,15 +1,16 @@
 """Who is calling, and whether they may."""
 
+from collections import Counter
 from dataclasses import replace
 from http import HTTPStatus
 from typing import Any
 
 from starlette.datastructures import Headers
 
-from ascend_serving.config.api_keys import digest, read_tenant_keys
-from ascend_serving.engine.inputs.caller import Caller, ServiceTier, as_name
-from ascend_serving.server.audience import Audience
-from ascend_serving.server.failures import Failure
+from ascend_serving.config.api_keys import digest, metrics_key, read_tenant_keys
+from ascend_serving.engine.inputs.terms import Caller, ServiceTier, as_name
+from ascend_serving.server.auth.audience import Audience
+from ascend_serving.server.failures import ANTHROPIC, Failure
 
 _FAIRNESS_HEADER = "x-gateway-inference-fairness-id"
 # OpenAI's values, and Anthropic's `standard_only`.
@@ -25,30 +26,36 @@ class Access:
 
     def __init__(self, operator_keys: list[str]) -> None:
         self._operator_keys = operator_keys
-        self._tenants: dict[bytes, str | None] = {}
-        self.replace_tenant_keys(read_tenant_keys())
+        self._operators = set(map(digest, operator_keys))
+        self._scrapers = self._operators | {digest(key) for key in [metrics_key()] if key}
+        self.tenant_keys = read_tenant_keys()
+        self._has_tenants = bool(self.tenant_keys)  # and so it stays, when all have been revoked
 
-    def replace_tenant_keys(self, keys: dict[bytes, str]) -> bool:
-        """Returns whether they differ from the keys before."""
-        before = self._tenants
-        self._tenants = {**dict.fromkeys(map(digest, self._operator_keys)), **keys}
-        return self._tenants != before
+    def replace_keys(self, keys: dict[bytes, str]) -> list[str]:
+        """Returns what has changed, in words."""
+        old, new, self.tenant_keys = self.tenant_keys.items(), keys.items(), keys
+        return [
+            f"{tenant} {verb} {count} key{'s' * (count > 1)}"
+            for verb, entries in (("loses", old - new), ("gains", new - old))
+            for tenant, count in sorted(Counter(tenant for _, tenant in entries).items())
+        ]
 
     @property
     def tenants(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(filter(None, self._tenants.values())))
+        return tuple(dict.fromkeys(self.tenant_keys.values()))
+
+    def opens_metrics(self, headers: Headers) -> bool:
+        return not self._has_tenants or _key_in(headers) in self._scrapers
 
     def admit(self, headers: Headers, audience: Audience) -> Caller:
-        if self._tenants:
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            # Anthropic's clients send their key in a header of its own.
-            key = key.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
-            if digest(key) not in self._tenants:
+        if self._has_tenants or self._operators:
+            key = _key_in(headers)
+            if key not in self.tenant_keys and key not in self._operators:
                 raise Failure(
                     HTTPStatus.UNAUTHORIZED,
                     "This route needs an API key, sent as `Authorization: Bearer KEY`.",
                 )
-            if tenant := self._tenants[digest(key)]:
+            if tenant := self.tenant_keys.get(key):
                 if audience is Audience.OPERATOR:
                     raise Failure(
                         HTTPStatus.FORBIDDEN,
@@ -67,7 +74,13 @@ class Access:
         return [*others, (b"authorization", f"Bearer {self._operator_keys[0]}".encode())]
 
 
-def with_body(caller: Caller, fields: dict[str, Any]) -> Caller:
+def _key_in(headers: Headers) -> bytes:
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    # Anthropic's clients send their key in a header of its own.
+    return digest(key.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", ""))
+
+
+def with_body(caller: Caller, fields: dict[str, Any], path: str) -> Caller:
     """vLLM does not pass OpenAI's `user`, `prompt_cache_key` and `service_tier` to the engine."""
     tier = fields.get("service_tier")
     if tier is not None and not (isinstance(tier, str) and tier in _TIERS):
@@ -75,9 +88,11 @@ def with_body(caller: Caller, fields: dict[str, Any]) -> Caller:
             HTTPStatus.BAD_REQUEST,
             f"service_tier is {str(tier)[:60]!r}. Give auto, default, flex or priority.",
         )
+    metadata = fields.get("metadata") if path in ANTHROPIC else None
+    user = metadata.get("user_id") if isinstance(metadata, dict) else None
     return replace(
         caller,
-        tenant=caller.tenant or as_name(fields.get("user")),
+        tenant=caller.tenant or as_name(user) or as_name(fields.get("user")),
         session=as_name(fields.get("prompt_cache_key")),
         tier=_TIERS[tier or "auto"],
     )

@@ -54,7 +54,6 @@ _TENANTS = {
         "/v1/models",
         "/v1/responses/{id}",
         "/v1/ascend_serving/status",
-        "/v1/ascend_serving/steps",
         "/tokenizer_info",
         "/version",
         "/load",

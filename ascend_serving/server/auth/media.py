@@ -6,21 +6,28 @@ another's picture, or replace it.
 
 import hashlib
 import json
+from contextvars import copy_context
 from typing import Any
 
 from ascend_serving.engine.compat import server as compat
-from ascend_serving.engine.inputs import caller
+from ascend_serving.server.call import key_holder
 
 
 def install() -> None:
     compat.RESOLVE_MEDIA_ASYNC.wrap(_in_messages_async)
     compat.RESOLVE_MEDIA.wrap(_in_messages)
-    compat.POOLING_THREADS.wrap(caller.with_the_caller)
+    compat.POOLING_THREADS.wrap(_within_the_call)
     compat.SERVE_TOKENS.wrap(_in_features)
 
 
+def _within_the_call(make_async: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """The threads of vLLM's `make_async` would not know the call."""
+    in_thread = make_async(lambda run, /, *a, **k: run(function, *a, **k), *args, **kwargs)
+    return lambda *a, **k: in_thread(copy_context().run, *a, **k)
+
+
 def _own(ids_by_modality: Any) -> Any:
-    if not ids_by_modality or (tenant := caller.key_holder()) is None:
+    if not ids_by_modality or (tenant := key_holder()) is None:
         return ids_by_modality
 
     def own(media_id: str) -> str:

@@ -8,7 +8,7 @@ from http import HTTPStatus
 from typing import Any
 
 from ascend_serving.engine.compat import server as compat
-from ascend_serving.server import calls
+from ascend_serving.server.call import current
 from ascend_serving.server.failures import Failure
 
 
@@ -34,5 +34,5 @@ def _until_failure(
     original: Any, serving: Any, chunks: AsyncIterator[Any], *args: Any, **kwargs: Any
 ) -> Any:
     """The converters take the chat stream's error chunk for a fault of their own."""
-    sound = (chunk async for chunk in chunks if calls.failure() is None)
+    sound = (chunk async for chunk in chunks if current.get().failure is None)
     return original(serving, sound, *args, **kwargs)

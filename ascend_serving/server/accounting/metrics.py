@@ -1,14 +1,20 @@
 """Our series on vLLM's /metrics."""
 
 import os
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from typing import Any
 
-from prometheus_client import REGISTRY, Counter, Gauge
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, make_asgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+from starlette.types import ASGIApp
+from vllm.v1.metrics.prometheus import get_prometheus_registry
 
+from ascend_serving.config.request_log import Outcome, Usage
 from ascend_serving.engine.compat.recording import COLLECT_FROM_PROCESSES
+from ascend_serving.engine.launch.resolved import launch_of, summary_of
 from ascend_serving.scheduler.admission.overload import Refusal
 from ascend_serving.scheduler.admission.reason import Reason
 
@@ -39,18 +45,23 @@ _TENANT_COUNTERS = {
 REQUESTS = Counter(PREFIX + "usage_requests", "Calls that have ended.", ["tenant", "outcome"])
 REFUSALS = Counter(PREFIX + "usage_refusals", "Calls that were refused.", ["tenant", "reason"])
 TOKENS = {
-    kind: Counter(
-        f"{PREFIX}usage_{kind}_tokens",
-        f"The {kind} tokens in the usage that clients got.",
-        ["tenant", "outcome"],
-    )
-    for kind in ("prompt", "cached", "output")
+    kind: Counter(f"{PREFIX}usage_{kind}", "As in the calls' usage.", ["tenant", "outcome"])
+    for kind in asdict(Usage())
 }
 LOG_LINES_DROPPED = Counter(PREFIX + "request_log_dropped", "Lines that the disk did not take.")
 _RELOADS = Counter(PREFIX + "reloads", "Reloads of the keys and the launch file.", ["result"])
 _RELOAD_FAILED = Gauge(
     PREFIX + "reload_failed", "1 if the last reload was refused.", multiprocess_mode="livemax"
 )
+
+
+def start_usage_of(tenants: Iterable[str]) -> None:
+    """Prometheus sees no increase in a series' first sample, so these start at 0."""
+    for tenant in tenants:
+        for counter in (REQUESTS, *TOKENS.values()):
+            for outcome in (Outcome.COMPLETED, Outcome.CANCELLED, Outcome.FAILED):
+                counter.labels(tenant, outcome.value)
+        REFUSALS.labels(tenant, "rate_limited")
 
 
 def reloaded(ok: bool) -> None:
@@ -61,9 +72,9 @@ def reloaded(ok: bool) -> None:
 class EngineMetrics(Collector):
     """Reports the launch, and the engines' statuses as last read."""
 
-    def __init__(self, summary: dict[str, Any]) -> None:
+    def __init__(self, vllm_config: Any) -> None:
         self.statuses: list[dict[str, Any]] = []
-        self.summary = summary
+        self._config = vllm_config
 
     def register(self) -> None:
         REGISTRY.register(self)
@@ -71,7 +82,8 @@ class EngineMetrics(Collector):
             COLLECT_FROM_PROCESSES.wrap(lambda original, it: [*original(it), *self.collect()])
 
     def collect(self) -> Iterator[Metric]:
-        labels = {name: str(value) for name, value in self.summary.items() if value is not None}
+        summary = summary_of(self._config) if launch_of(self._config) else {}
+        labels = {name: str(value) for name, value in summary.items() if value is not None}
         info = GaugeMetricFamily(PREFIX + "launch_info", "The launch in force.", labels=[*labels])
         info.add_metric(list(labels.values()), 1)
         yield info
@@ -98,3 +110,32 @@ class EngineMetrics(Collector):
             for reason in (refusal.value for refusal in Refusal):
                 rejected.add_metric([engine, reason], status["rejected"].get(reason, 0))
         yield from (waiting, rejected)
+
+
+class _Totals(Collector):
+    """All of the server's series, each summed over the tenants."""
+
+    def __init__(self) -> None:
+        self._whole = get_prometheus_registry()
+
+    def collect(self) -> Iterator[Metric]:
+        for metric in self._whole.collect():
+            samples, metric.samples = metric.samples, []
+            sums: defaultdict[tuple[str, frozenset[tuple[str, str]]], float] = defaultdict(float)
+            for sample in samples:
+                if "tenant" not in sample.labels:
+                    metric.samples.append(sample)
+                elif not sample.name.endswith("_created"):
+                    others = frozenset(
+                        pair for pair in sample.labels.items() if pair[0] != "tenant"
+                    )
+                    sums[sample.name, others] += sample.value
+            for (name, labels), value in sums.items():
+                metric.add_sample(name, dict(labels), value)
+            yield metric
+
+
+def app_of_totals() -> ASGIApp:
+    registry = CollectorRegistry(auto_describe=True)
+    registry.register(_Totals())
+    return make_asgi_app(registry)

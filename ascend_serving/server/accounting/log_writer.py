@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vllm.logger import init_logger
 
-from ascend_serving.server.metrics import LOG_LINES_DROPPED
+from ascend_serving.server.accounting.metrics import LOG_LINES_DROPPED
 
 logger = init_logger("vllm.ascend_serving")
 MAX_PENDING_BYTES = 64 << 20

@@ -1,0 +1,1 @@
+"""What is kept of a call once it has ended, and the metrics."""

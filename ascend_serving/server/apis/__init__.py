@@ -1,0 +1,1 @@
+"""What one of vLLM's APIs needs beyond the others."""

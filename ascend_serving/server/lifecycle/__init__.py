@@ -1,0 +1,1 @@
+"""A server's health, its reloads and its end."""

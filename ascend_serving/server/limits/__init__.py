@@ -1,0 +1,1 @@
+"""The limits that no single engine can keep."""
