@@ -122,7 +122,7 @@ def test_doctor_names_what_changed_and_whom_it_stops(monkeypatch):
     assert problem.startswith("--emulate cannot run on this vLLM: vllm.config.Gone is missing.")
 
 
-@pytest.mark.parametrize("keys", [{"ascend_scheduler_config": {"enabled": True}}])
+@pytest.mark.parametrize("keys", [{}, {"ascend_scheduler_config": {"enabled": True}}])
 def test_start_up_says_when_vllm_is_untested(qwen, monkeypatch, keys):
     from vllm.engine.arg_utils import EngineArgs
 
@@ -157,6 +157,7 @@ for keys in ({{}}, {{"ascend_scheduler_config": {{"enabled": True}}}}):
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout.count("it starts") == 1, done.stderr
+    assert (done.stdout + done.stderr).count("ascend-serving is untested with vLLM") == 1
     refusal = done.stderr.splitlines()[-1]
     assert "Scheduler._mamba_block_aligned_split is missing" in refusal
     assert "length_from_prompt_token_ids_or_embeds is missing" in refusal

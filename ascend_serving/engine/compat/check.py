@@ -12,8 +12,6 @@ from ascend_serving.config.errors import LaunchError
 from ascend_serving.engine import compat
 from ascend_serving.engine.compat.symbol import Symbol
 from ascend_serving.engine.compat.versions import installed, tested_versions
-from ascend_serving.engine.compat.versions import is_tested as is_tested
-from ascend_serving.engine.compat.versions import untested_warning as untested_warning
 
 _ROOT = Path(ascend_serving.__file__).parent
 

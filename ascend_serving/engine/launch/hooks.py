@@ -25,7 +25,7 @@ from ascend_serving.config.notices import stray_keys
 from ascend_serving.config.request_log import check_request_log, request_log_path
 from ascend_serving.config.schema import SCHEDULER, is_ours
 from ascend_serving.config.source import read_additional_config, read_data
-from ascend_serving.engine.compat import ascend, check, hub, server
+from ascend_serving.engine.compat import ascend, check, hub, server, versions
 from ascend_serving.engine.compat import launch as compat
 from ascend_serving.engine.plugin import cpu_platform
 from ascend_serving.errors import UserError
@@ -178,6 +178,8 @@ def _refuse(args: Any, error: Exception) -> NoReturn:
 def _create_engine_config(
     original: Any, args: Any, usage_context: Any = None, *more: Any, **kwargs: Any
 ) -> Any:
+    if warning := versions.untested_warning():
+        logger.warning_once("%s", warning)
     if keywords := old_keywords.get():
         args.old_flags = _as_flags(keywords)
     try:
@@ -214,8 +216,6 @@ def _check_vllm(serves_http: bool) -> None:
         check.Part.ASCEND: current_platform.device_type == Device.NPU.value,
         check.Part.EMULATION: bool(emulated_device()),
         # The worker checks this too, but only after the engine has started.
-        check.Part.CPU: not (check.is_tested() or emulated_device()) and bool(cpu_platform()),
+        check.Part.CPU: not (versions.is_tested() or emulated_device()) and bool(cpu_platform()),
     }
     check.require([part for part, is_used in used.items() if is_used])
-    if warning := check.untested_warning():
-        logger.warning_once("%s", warning)
