@@ -150,7 +150,7 @@ def _scheduler_flags(line: LaunchLine, choice: SchedulerChoice) -> Iterator[str]
             f"{'on' if choice.chunking else 'off'}. Use chunked_prefill_enabled in {SCHEDULER}."
         )
     for flag in line.scheduler_flags:
-        yield f"{flag} has no effect on our scheduler. Use chunk_size and order."
+        yield f"{flag} has no effect on our scheduler. Use slo, chunk_size and order."
     documented = choice.chunking and choice.keys.constraints == "modelarts"
     if documented and not line.model.family.lower().startswith("qwen"):
         yield (

@@ -10,10 +10,12 @@ from ascend_serving.cli.check import check_line
 from ascend_serving.cli.flags import parse_line
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.source import preset_names, read_additional_config
+from ascend_serving.engine.compat.versions import is_before
 from ascend_serving.engine.launch import configure, hooks
 from ascend_serving.engine.launch.resolved import launch_of
 from ascend_serving.ops.device import Device
 from tests.support.launch_lines import ACCEPTED, CHUNKING, ON, REFUSED, SPECULATING, G, S, T, line
+from tests.support.model_kinds import write_kind
 from tests.support.models import write_config
 
 pytestmark = pytest.mark.each_vllm
@@ -135,6 +137,16 @@ def test_engine_config_is_steered_and_cleaned(qwen):
         131072,
     )
     assert S in args.additional_config
+
+
+@pytest.mark.skipif(is_before("0.36"), reason="this vLLM holds no prefill")
+def test_vllms_prefill_hold_does_not_stack_on_ours(tmp_path, logged):
+    write_kind(tmp_path, "deepseek_v3")
+    flags = "-dp 2 --enable-prefill-hold --prefill-hold-max-wait 3 --skip-tokenizer-init"
+    for keys, holds in [({S: {"enabled": False}}, True), ({S: ON}, False)]:
+        config = engine_config(str(tmp_path), line(keys, 512, flags=flags))
+        assert config.scheduler_config.enable_prefill_hold == holds
+    assert sum("prefill-hold" in warning and "no effect" in warning for warning in logged) == 2
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,8 @@ POLICY_FLAGS = (
     Symbol(f"{_ARGS}.cache_aware_admission_window", since="0.35"),
     Symbol(f"{_ARGS}.cache_aware_admission_threshold", since="0.35"),
     Symbol(f"{_ARGS}.enable_prefill_hold", since="0.36"),
+    Symbol(f"{_ARGS}.prefill_hold_ttft_weight", since="0.36"),
+    Symbol(f"{_ARGS}.prefill_hold_max_wait", since="0.36"),
 )
 _COMPILATION = "vllm.config:CompilationConfig"
 GRAPH_FLAGS = (
