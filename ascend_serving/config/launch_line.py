@@ -28,6 +28,15 @@ class Model:
 
 
 @dataclass(frozen=True)
+class GraphSizes:
+    """What vLLM's own flags say of the graphs for decodes, in tokens."""
+
+    largest: int | None = None
+    grid_end: int | None = None  # the sizes are the usual grid, up to this
+    cap: int | None = None
+
+
+@dataclass(frozen=True)
 class LaunchLine:
     """None stands for a flag that was not given."""
 
@@ -54,7 +63,8 @@ class LaunchLine:
     enforce_eager: bool = False
     launch_blocking: bool = False
     graph_mode_flag: str | None = None
-    graph_sizes_flag: bool = False
+    graph_sizes: GraphSizes | None = None
+    captures_full_batch: bool = False  # by default, even where it is off the grid of sizes
     fine_graph_sizes: bool = False  # --performance-mode interactivity
     tensor_parallel: int = 1
     pipeline_parallel: int = 1

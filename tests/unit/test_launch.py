@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from unittest.mock import Mock
@@ -121,6 +122,50 @@ def test_the_users_graph_settings_win(qwen, monkeypatch):
     assert not check(qwen, line({T: ON}, 4096, flags='-cc {"cudagraph_mode":"NONE"}'))["graph_mode"]
     monkeypatch.setenv("ASCEND_LAUNCH_BLOCKING", "1")
     assert not check(qwen, line({T: ON}, 4096))["graph_mode"]
+
+
+DRAFTING = "--spec-method ngram --spec-tokens 1 "
+DECODE_GRAPHS = '-cc {"cudagraph_mode":"FULL_DECODE_ONLY"} '
+by_requests = pytest.mark.skipif(is_before("0.35"), reason="this vLLM counts graphs in tokens")
+
+
+@pytest.mark.parametrize("keys", [None, {S: CHUNKING}], ids=["vllm", "ours"])
+@pytest.mark.parametrize(
+    ("flags", "fits"),
+    [
+        (DECODE_GRAPHS + DRAFTING + "--max-num-seqs 264", 256),
+        (DECODE_GRAPHS + DRAFTING + "--max-num-seqs 256", None),
+        (DRAFTING + "--max-num-seqs 264", 256),
+        (DRAFTING + "--max-num-seqs 264 --enforce-eager", None),
+        (DECODE_GRAPHS + "--max-num-seqs 12", 8 if is_before("0.35") else None),
+        (DRAFTING + "--max-num-seqs 32 --cudagraph-capture-sizes 8 32", 16),
+        (DRAFTING + '--max-num-seqs 32 -cc {"cudagraph_capture_sizes":[8,64]}', None),
+        ("--max-num-seqs 42 --max-cudagraph-capture-size 42", 40),
+        pytest.param(
+            DRAFTING + '--max-num-seqs 32 -cc {"decode_cudagraph_capture_request_sizes":[24]}',
+            24,
+            marks=by_requests,
+        ),
+        pytest.param(
+            DRAFTING + '--max-num-seqs 300 -cc {"max_decode_cudagraph_capture_requests":300}',
+            None,
+            marks=by_requests,
+        ),
+    ],
+)
+def test_batches_past_the_largest_graph_are_named_however_it_is_asked_for(qwen, keys, flags, fits):
+    result = check(qwen, line(keys, 4096, flags=flags))
+    found = [warning for warning in result["warnings"] if "outside the graphs" in warning]
+    assert [int(re.search(r"\d+", warning)[0]) for warning in found] == [fits] * bool(fits)
+    assert result["graph_mode"] == ("cudagraph" in flags)
+
+
+def test_the_fix_for_uncaptured_batches_captures_them(qwen):
+    flags = DECODE_GRAPHS + DRAFTING + "--max-num-seqs 264"
+    assert G in check(qwen, line(None, 4096, flags=flags))["warnings"][0]
+    result = check(qwen, line({G: ON}, 4096, flags=flags))
+    assert (result["graph_capture_sizes"][-1], result["scheduler"]) == (528, "vllm")
+    assert not any("outside the graphs" in warning for warning in result["warnings"])
 
 
 def test_engine_config_is_steered_and_cleaned(qwen):

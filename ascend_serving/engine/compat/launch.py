@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from ascend_serving.config.launch_line import GraphSizes
 from ascend_serving.engine.compat.symbol import Symbol
+from ascend_serving.engine.compat.versions import is_before
 
 _ARGS = "vllm.engine.arg_utils:EngineArgs"
 _PARSER = "vllm.utils.argparse_utils:FlexibleArgumentParser"
@@ -40,24 +42,36 @@ POLICY_FLAGS = (
     Symbol(f"{_ARGS}.prefill_hold_max_wait", since="0.36"),
 )
 _COMPILATION = "vllm.config:CompilationConfig"
-GRAPH_FLAGS = (
-    Symbol(f"{_ARGS}.cudagraph_capture_sizes"),
-    Symbol(f"{_ARGS}.max_cudagraph_capture_size"),
-)
-GRAPH_KEYS = (
-    Symbol(f"{_COMPILATION}.cudagraph_capture_sizes"),
-    Symbol(f"{_COMPILATION}.max_cudagraph_capture_size"),
+_SIZES_FLAG = Symbol(f"{_ARGS}.cudagraph_capture_sizes")
+_LARGEST_FLAG = Symbol(f"{_ARGS}.max_cudagraph_capture_size")
+_SIZES = Symbol(f"{_COMPILATION}.cudagraph_capture_sizes")
+_LARGEST = Symbol(f"{_COMPILATION}.max_cudagraph_capture_size")
+_BATCHES = Symbol(f"{_COMPILATION}.decode_cudagraph_capture_request_sizes", since="0.35")
+_LARGEST_BATCH = Symbol(f"{_COMPILATION}.max_decode_cudagraph_capture_requests", since="0.35")
+_DECODE_TOKENS = Symbol(f"{_COMPILATION}.max_decode_cudagraph_capture_tokens", since="0.35")
+_PREFILL_SIZES = (
     Symbol(f"{_COMPILATION}.prefill_cudagraph_capture_token_sizes", since="0.35"),
     Symbol(f"{_COMPILATION}.max_prefill_cudagraph_capture_tokens", since="0.35"),
-    Symbol(f"{_COMPILATION}.decode_cudagraph_capture_request_sizes", since="0.35"),
-    Symbol(f"{_COMPILATION}.max_decode_cudagraph_capture_requests", since="0.35"),
 )
 
 
-def sets_graph_sizes(args: Any) -> bool:
-    return any(flag.read(args, None) for flag in GRAPH_FLAGS) or any(
-        key.read(args.compilation_config, None) for key in GRAPH_KEYS
-    )
+def graph_sizes(args: Any, decode_tokens: int) -> GraphSizes | None:
+    """What the line says of the sizes to capture, in any spelling."""
+    keys = args.compilation_config
+    tokens = _SIZES_FLAG.read(args, None) or _SIZES.read(keys, None)
+    most = _LARGEST_FLAG.read(args, None) or _LARGEST.read(keys, None)
+    if (batches := _BATCHES.read(keys, None)) is not None:
+        tokens = [decode_tokens * size for size in (0, *batches)]
+    elif (requests := _LARGEST_BATCH.read(keys, None)) is not None:
+        tokens = [decode_tokens * requests]
+    sizes = GraphSizes(max(tokens) if tokens else None, most, _DECODE_TOKENS.read(keys, None))
+    of_prefill = any(key.read(keys, None) is not None for key in _PREFILL_SIZES)
+    return sizes if of_prefill or sizes != GraphSizes() else None
+
+
+def captures_full_batch() -> bool:
+    """Whether the default sizes have a full batch that is off their grid, up to their ceiling."""
+    return not is_before("0.35")
 
 
 def policy_flags(args: Any) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from ascend_serving.config.launch_line import LaunchLine
 from ascend_serving.config.scheduler_choice import OUR_SCHEDULER
 from ascend_serving.config.schema import is_ours
 from ascend_serving.engine.compat import ascend
-from ascend_serving.engine.compat.launch import policy_flags, sets_graph_sizes
+from ascend_serving.engine.compat.launch import captures_full_batch, graph_sizes, policy_flags
 from ascend_serving.engine.launch.checkpoint import read_model
 from ascend_serving.ops.device import Device
 
@@ -54,7 +54,8 @@ def read_line(args: Any, device: Device, usage: UsageContext | None) -> LaunchLi
         enforce_eager=args.enforce_eager,
         launch_blocking=os.environ.get("ASCEND_LAUNCH_BLOCKING") == "1",
         graph_mode_flag=_graph_mode_flag(args),
-        graph_sizes_flag=sets_graph_sizes(args),
+        graph_sizes=graph_sizes(args, 1 + drafts),
+        captures_full_batch=captures_full_batch(),
         fine_graph_sizes=args.performance_mode == "interactivity",
         tensor_parallel=args.tensor_parallel_size,
         pipeline_parallel=args.pipeline_parallel_size,
