@@ -8,6 +8,8 @@ from ascend_serving.config.ascend_keys import KeyPath
 from ascend_serving.config.schema import Pin
 from ascend_serving.ops.device import Device
 
+DRAFT_TABLE = "num_speculative_tokens_per_batch_size"
+
 
 @dataclass(frozen=True)
 class Model:
@@ -48,6 +50,7 @@ class LaunchLine:
     budget: int | None = None
     seats: int | None = None
     decode_tokens: int = 1
+    draft_table: bool = False  # it lists a length of draft for each size of batch
     prefix_caching: bool | None = None
     chunked_prefill_flag: bool | None = None
     kv_cache_dtype: str = "auto"
@@ -76,6 +79,11 @@ class LaunchLine:
     flashcomm2: bool = False
     # Old keys that the loaded vllm-ascend would refuse to start with, so they are left out.
     rejected_keys: tuple[KeyPath, ...] = ()
+
+    @property
+    def has_unsafe_draft_table(self) -> bool:
+        """State layers cannot take a step that is shorter than the tokens just accepted."""
+        return self.draft_table and self.model.hybrid
 
     def caches_prefixes(self, resolved: bool | None) -> bool:
         return self.model.caches_prefixes if resolved is None else resolved

@@ -8,7 +8,7 @@ from ascend_serving.config import ascend_keys
 from ascend_serving.config.cache import sharing_of
 from ascend_serving.config.classes import WEIGHTS, has_slo, policy_name
 from ascend_serving.config.errors import nearest
-from ascend_serving.config.launch_line import LaunchLine
+from ascend_serving.config.launch_line import DRAFT_TABLE, LaunchLine
 from ascend_serving.config.retired import OVERLAPS, TOP_LEVEL, retired_notices
 from ascend_serving.config.scheduler_choice import SchedulerChoice
 from ascend_serving.config.schema import (
@@ -148,6 +148,11 @@ def _scheduler_flags(line: LaunchLine, choice: SchedulerChoice) -> Iterator[str]
         yield (
             f"{flag} has no effect on our scheduler, whose chunking stays "
             f"{'on' if choice.chunking else 'off'}. Use chunked_prefill_enabled in {SCHEDULER}."
+        )
+    if line.has_unsafe_draft_table:
+        yield (
+            f"{DRAFT_TABLE} has no effect on our scheduler with this model: its state layers need "
+            "drafts of one length."
         )
     for flag in line.scheduler_flags:
         yield f"{flag} has no effect on our scheduler. Use slo, chunk_size and order."

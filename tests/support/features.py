@@ -83,6 +83,7 @@ def mtp(drafts):
     return SimpleNamespace(
         method="mtp",
         parallel_drafting=False,
+        prefill_skip_draft_verification=False,
         num_speculative_tokens=drafts,
         num_speculative_tokens_per_batch_size=None,
         max_num_new_slots_for_drafting=0,

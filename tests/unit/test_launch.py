@@ -10,9 +10,12 @@ from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 from ascend_serving.cli.check import check_line
 from ascend_serving.cli.flags import parse_line
 from ascend_serving.config.errors import LaunchError
+from ascend_serving.config.launch import resolve
+from ascend_serving.config.launch_line import DRAFT_TABLE
 from ascend_serving.config.source import preset_names, read_additional_config
 from ascend_serving.engine.compat.versions import is_before
 from ascend_serving.engine.launch import configure, hooks
+from ascend_serving.engine.launch.arguments import apply_launch, read_line
 from ascend_serving.engine.launch.resolved import launch_of
 from ascend_serving.ops.device import Device
 from tests.support.launch_lines import ACCEPTED, CHUNKING, ON, REFUSED, SPECULATING, G, S, T, line
@@ -182,6 +185,17 @@ def test_engine_config_is_steered_and_cleaned(qwen):
         131072,
     )
     assert S in args.additional_config
+
+
+@pytest.mark.parametrize(("kind", "kept"), [("qwen3.5", False), ("deepseek_v3", True)])
+def test_a_table_of_draft_lengths_is_left_out_for_state_layers(tmp_path, kind, kept):
+    write_kind(tmp_path, kind)
+    asked = {"method": "mtp", "num_speculative_tokens": 3, DRAFT_TABLE: [[1, 4, 3], [5, 9, 1]]}
+    args = EngineArgs(str(tmp_path), speculative_config=asked, additional_config={S: CHUNKING})
+    facts = read_line(args, Device.NPU, None)
+    launch = resolve(facts)
+    assert bool(apply_launch(args, facts, launch).speculative_config[DRAFT_TABLE]) == kept
+    assert any(DRAFT_TABLE in warning for warning in launch.warnings) != kept
 
 
 @pytest.mark.skipif(is_before("0.36"), reason="this vLLM holds no prefill")

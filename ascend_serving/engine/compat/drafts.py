@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from ascend_serving.engine.compat.kv import holds_state
 from ascend_serving.engine.compat.symbol import Symbol
 
 # From 0.30, `schedule()` looks up each step's draft length here, by the size of the batch.
@@ -15,19 +16,27 @@ def draft_lengths(scheduler: Any) -> dict[int, int]:
     """Each length, and the most requests that a step may have at that length."""
     if not (longest := scheduler.num_spec_tokens):
         return {}
-    config, seats = scheduler.vllm_config, scheduler.scheduler_config.max_num_seqs
-    if TABLE.exists and scheduler.dynamic_sd_lookup:
+    seats = scheduler.scheduler_config.max_num_seqs
+    if why_fixed(scheduler):
+        return {longest: seats}
+    if table := scheduler.dynamic_sd_lookup:
         # Graphs are captured for the lengths in the user's table, each up to its largest batch.
-        return {length: size for size, length in enumerate(scheduler.dynamic_sd_lookup) if size}
-    free = TABLE.exists and why_fixed(config) is None
-    return dict.fromkeys(range(longest + 1) if free else [longest], seats)
+        return {length: size for size, length in enumerate(table) if size}
+    return dict.fromkeys(range(longest + 1), seats)
 
 
-def why_fixed(config: Any) -> str | None:
-    """Why every draft must have the configured length, on a line with no table of lengths."""
+def why_fixed(scheduler: Any) -> str | None:
+    """Why every draft must have the configured length."""
+    config = scheduler.vllm_config
     speculation, parallel = config.speculative_config, config.parallel_config
     if not TABLE.exists:
         return "this vLLM cannot vary it"
+    # A step resumes from the state of the last token accepted. Where the step is shorter than that,
+    # Ascend's gated delta kernel returns without computing it, and its convolution crashes.
+    if any(holds_state(scheduler)):
+        return "the model's state layers cannot take a step shorter than the tokens just accepted"
+    if scheduler.dynamic_sd_lookup:
+        return None
     if speculation.method not in STEPWISE or speculation.parallel_drafting:
         return "this method drafts all its tokens at once"
     if parallel.data_parallel_size > 1:  # vLLM resets it to 1 for the ranks of a dense model
@@ -50,6 +59,9 @@ class _Chosen:
         return self._length()
 
 
-def choose_lengths(scheduler: Any, length: Callable[[], int]) -> None:
-    """`length` is asked in each step."""
-    scheduler.dynamic_sd_lookup = _Chosen(length)
+def choose_lengths(scheduler: Any, length: Callable[[], int]) -> str | None:
+    """Have `length` asked in each step, or say why the length is fixed."""
+    why = why_fixed(scheduler)
+    if TABLE.exists:
+        scheduler.dynamic_sd_lookup = None if why else _Chosen(length)
+    return why

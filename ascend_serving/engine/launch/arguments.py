@@ -11,7 +11,7 @@ from vllm.usage.usage_lib import UsageContext
 from ascend_serving.config import ascend_keys
 from ascend_serving.config.api_keys import read_tenant_keys
 from ascend_serving.config.launch import Launch
-from ascend_serving.config.launch_line import LaunchLine
+from ascend_serving.config.launch_line import DRAFT_TABLE, LaunchLine
 from ascend_serving.config.scheduler_choice import OUR_SCHEDULER
 from ascend_serving.config.schema import is_ours
 from ascend_serving.engine.compat import ascend
@@ -38,6 +38,7 @@ def read_line(args: Any, device: Device, usage: UsageContext | None) -> LaunchLi
         budget=args.max_num_batched_tokens,
         seats=args.max_num_seqs,
         decode_tokens=1 + drafts,
+        draft_table=bool((args.speculative_config or {}).get(DRAFT_TABLE)),
         prefix_caching=args.enable_prefix_caching,
         chunked_prefill_flag=args.enable_chunked_prefill,
         kv_cache_dtype=args.kv_cache_dtype,
@@ -114,6 +115,8 @@ def apply_launch(args: Any, line: LaunchLine, launch: Launch) -> Any:
     args.max_num_seqs = launch.seats
     args.max_num_batched_tokens = launch.buffer_tokens
     vars(args).update(policy_flags(args))
+    if line.has_unsafe_draft_table:  # left in, it would decide which graphs are captured
+        args.speculative_config = args.speculative_config | {DRAFT_TABLE: None}
     # vllm-ascend picks the block size, except where vLLM neither chunks nor caches prefixes.
     picked = line.model.can_chunk or line.caches_prefixes(launch.prefix_caching)
     if line.device is Device.NPU and args.block_size is None and not picked:

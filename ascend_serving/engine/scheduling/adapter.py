@@ -64,9 +64,8 @@ class AscendScheduler(HookedScheduler):
         engine = self._engine = describe_engine(self, self.pins.blocks)
         # `policy` is vLLM's own attribute.
         self.planner = kind(launch.policy, engine, self.view)
-        if (chosen := self.planner.drafts) and len(engine.draft_lengths) > 1:
-            drafts.choose_lengths(self, lambda: chosen.length)
-        elif engine.draft_lengths and (why := drafts.why_fixed(self.vllm_config)):
+        chosen = self.planner.drafts
+        if chosen and (why := drafts.choose_lengths(self, lambda: chosen.length)):
             logger.info("Each draft has %d tokens: %s.", self.num_spec_tokens, why)
         self.max_num_scheduled_tokens = self.planner.settings.step_tokens
         self.waiting: Any = WaitingQueue(self._on_waiting, self.tally)
