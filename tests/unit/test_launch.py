@@ -278,6 +278,12 @@ def test_check_in_a_new_process_warns_as_serve_does(qwen, logged):
     assert len(warnings) == 3 and warnings == logged
 
 
+def test_our_server_warns_of_a_line_without_our_keys_as_check_does(qwen, logged):
+    flags = line({"chunk_size": 1}, 4096, flags=DECODE_GRAPHS)
+    assert launch_of(engine_config(qwen, flags)) is None
+    assert len(logged) == 2 and logged == check(qwen, flags, Device.CPU)["warnings"]
+
+
 @pytest.mark.parametrize("name", ["ASCEND_SERVING_OPS", "ASCEND_SERVING_REQUEST_LOG"])
 def test_check_refuses_the_variables_that_serve_refuses(qwen, monkeypatch, name):
     monkeypatch.setenv(name, "/no/such/thing")

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Iterable
 from contextvars import ContextVar
 from itertools import pairwise
 from pathlib import Path
@@ -117,6 +118,7 @@ def _from_cli_args(
             raise cannot_set_up(namespace.model, error) from None
         raise
     args.from_command_line = True
+    args.our_command = getattr(namespace, "our_command", False)
     args.old_flags = _as_flags(vars(namespace))
     args.chat_settings = tuple(
         getattr(namespace, name, None) for name in ("chat_template", "default_chat_template_kwargs")
@@ -124,7 +126,7 @@ def _from_cli_args(
     # vLLM reads this list later, when it builds the app.
     middleware = getattr(namespace, "middleware", None)
     # This variable is ModelArts' own, so it must not change a plain `vllm serve`.
-    watches_npu = getattr(namespace, "our_command", False) and "NPU_STATUS_FILE_PATH" in os.environ
+    watches_npu = args.our_command and "NPU_STATUS_FILE_PATH" in os.environ
     wanted = _concerns_us(args) or has_tenant_keys() or request_log_path() or watches_npu
     args.has_middleware = middleware is not None and bool(wanted)
     if middleware is not None and wanted and MIDDLEWARE not in middleware:
@@ -199,12 +201,24 @@ def _create_engine_config(
             )
     except (UserError, DeviceError) as error:
         _refuse(args, error)
-    for warning in stray_keys(_top_level(args)):
+    for warning in _plain_warnings(args, usage_context):
         logger.warning("%s", warning)
     if unused := ascend.rejected(ascend_keys.keys_without_effect(_top_level(args))):
         args = copy.copy(args)
         args.additional_config = ascend_keys.without(args.additional_config, unused)
     return original(args, usage_context, *more, **kwargs)
+
+
+def _plain_warnings(args: Any, usage_context: Any) -> Iterable[str]:
+    """A line without our keys stays as it is, but our server warns of it as `check` does."""
+    ours = getattr(args, "our_command", False) and args.from_command_line
+    if ours and versions.is_tested():  # another vLLM may lack what reads the line
+        from ascend_serving.config.launch import resolve
+        from ascend_serving.engine.launch.arguments import read_line
+
+        with contextlib.suppress(UserError, DeviceError):  # only vLLM may refuse such a line
+            return resolve(read_line(args, select_device().device, usage_context)).warnings
+    return stray_keys(_top_level(args))
 
 
 def _check_vllm(serves_http: bool) -> None:
