@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from ascend_serving.cli.serve import DRAIN_SECONDS
 from ascend_serving.errors import UserError
 
@@ -57,9 +59,11 @@ def serve_line(flags: list[str], environment: Mapping[str, str]) -> ServeLine:
     flags = [*extra, *flags[len(named) :]]
     given = _read(flags)
 
-    defaults = {"host": "0.0.0.0", "port": "8080"}
+    # A flag that we add would overrule the file.
+    in_file = _read(_flags_in(given.config) if given.config else [])
+    usual = {"host": "0.0.0.0", "port": "8080"}
+    defaults = {name: value for name, value in usual.items() if getattr(in_file, name) is None}
     defaults |= {name.lower(): environment[name] for name in VARIABLES if environment.get(name)}
-    # A --config file may say, and a flag would overrule it.
     if not (given.config or given.tensor_parallel_size or "tensor_parallel_size" in defaults):
         defaults["tensor_parallel_size"] = str(_tensor_size(given, _cards(environment)))
     added = [
@@ -70,7 +74,16 @@ def serve_line(flags: list[str], environment: Mapping[str, str]) -> ServeLine:
     ]
     if not named and not given.model:
         named = [str(find_model(Path(environment.get("MODEL_PATH") or MODEL_FOLDER)))]
-    return ServeLine([*named, *added, *flags], given.shutdown_timeout)
+    drains = given.shutdown_timeout, in_file.shutdown_timeout, DRAIN_SECONDS
+    return ServeLine([*named, *added, *flags], next(s for s in drains if s is not None))
+
+
+def _flags_in(config: str) -> list[str]:
+    try:
+        values = dict(yaml.safe_load(Path(config).read_bytes()))
+    except (OSError, TypeError, ValueError, yaml.YAMLError):
+        return []  # the server will say what is wrong with it
+    return [f"--{name}={value}" for name, value in values.items() if value is not None]
 
 
 def _read(flags: list[str]) -> argparse.Namespace:
@@ -85,7 +98,7 @@ def _read(flags: list[str]) -> argparse.Namespace:
         add(name, *["-tp"] * (name == "tensor_parallel_size"))
     for name, short in _LAYOUT.items():
         add(name, short, type=int)
-    add("shutdown_timeout", type=int, default=DRAIN_SECONDS)
+    add("shutdown_timeout", type=int)
     # argparse would read -dpa as -dp with the value "a".
     read = ("-tp", *_LAYOUT.values())
     flags = [f for f in flags if not (m := re.match(r"-[a-z]+", f)) or m[0] in read]

@@ -74,6 +74,15 @@ def test_the_visible_cards_set_the_parallel_size(flags, variables, size, tmp_pat
     assert value(words, "--tensor-parallel-size") == size
 
 
+def test_a_config_file_keeps_its_address_and_its_time_to_finish(tmp_path):
+    config = tmp_path / "serve.yaml"
+    config.write_text("host: 127.0.0.1\nshutdown_timeout: 300\nadditional-config: {a: 1}")
+    flags = ["model", "--config", str(config)]
+    line = serve_line(flags, {})
+    assert (line.words, line.drain) == (["model", "--port", "8080", *flags[1:]], 300)
+    assert serve_line([*flags, "--shutdown-timeout", "0"], {}).drain == 0
+
+
 def test_a_node_with_no_rank_must_be_told_the_tensor_size():
     with pytest.raises(UserError, match="--tensor-parallel-size of the other nodes"):
         serve_line(["model", "-dp", "4", "-dpl", "0"], {})
