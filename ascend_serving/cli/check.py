@@ -58,6 +58,16 @@ def _refused(error: UserError) -> dict[str, Any]:
 
 
 def check_line(flags: list[str], device: Device) -> dict[str, Any]:
+    from ascend_serving.engine.compat import check
+
+    try:
+        check.require_if_untested([check.Part.ENGINE, check.Part.SERVER])
+        return _resolved(flags, device)
+    except UserError as error:
+        return _refused(error)
+
+
+def _resolved(flags: list[str], device: Device) -> dict[str, Any]:
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.usage.usage_lib import UsageContext
 
@@ -69,15 +79,12 @@ def check_line(flags: list[str], device: Device) -> dict[str, Any]:
     from ascend_serving.engine.launch.summary import summarise
     from ascend_serving.engine.worker.vendor_ops import switched_off
 
-    try:
-        namespace = parse_line(flags)  # first, since it installs our hook on the next call
-        args = AsyncEngineArgs.from_cli_args(namespace)
-        check_keys(args)
-        check_request_log()
-        switched_off()
-        line = read_line(args, device, UsageContext.OPENAI_API_SERVER)
-        launch = resolve(line)
-    except UserError as error:
-        return _refused(error)
+    namespace = parse_line(flags)  # first, since it installs our hook on the next call
+    args = AsyncEngineArgs.from_cli_args(namespace)
+    check_keys(args)
+    check_request_log()
+    switched_off()
+    line = read_line(args, device, UsageContext.OPENAI_API_SERVER)
+    launch = resolve(line)
     warnings = [*filter(None, [untested_warning()]), *launch.warnings]
     return summarise(line, launch) | {"warnings": warnings, "errors": []}

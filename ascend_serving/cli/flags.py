@@ -124,6 +124,9 @@ def parse_line(line: list[str], **defaults: int) -> argparse.Namespace:
 
 def parse_simulated_line(flags: list[str], **defaults: int) -> argparse.Namespace:
     """A profile stands for the model. vLLM looks up any name that is no folder, even offline."""
+    from ascend_serving.engine.compat import check
+
+    check.require_if_untested([check.Part.COMMANDS])
     line = parse_line([os.curdir, *flags], **defaults)
     line.tokenizer = None
     return line

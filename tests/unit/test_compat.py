@@ -10,7 +10,8 @@ from unittest.mock import Mock
 import pytest
 
 import ascend_serving
-from ascend_serving.engine.compat import check, emulation, versions
+from ascend_serving.config.errors import LaunchError
+from ascend_serving.engine.compat import check, commands, emulation, launch, versions
 from ascend_serving.engine.compat.symbol import Symbol
 from ascend_serving.engine.diagnosis import examine_vllm
 from ascend_serving.ops.device import Device
@@ -120,6 +121,19 @@ def test_doctor_names_what_changed_and_whom_it_stops(monkeypatch):
     result, (problem,) = examine_vllm(Device.CPU)
     assert not result["passed"] and result["changed"]["engine"] == []
     assert problem.startswith("--emulate cannot run on this vLLM: vllm.config.Gone is missing.")
+
+
+def test_commands_refuse_an_untested_vllm_that_lacks_a_name(qwen, monkeypatch):
+    from ascend_serving.cli.check import check_line
+    from ascend_serving.cli.flags import parse_simulated_line
+
+    monkeypatch.setattr(versions, "TESTED", ("0.1", "0.2"))
+    for module in (commands, launch):
+        monkeypatch.setattr(module, "GONE", (Symbol("vllm:Gone", since="0.2"),), raising=False)
+    (error,) = check_line([qwen], Device.CPU)["errors"]
+    assert "vllm.Gone is missing" in error
+    with pytest.raises(LaunchError, match=r"vllm\.Gone is missing"):
+        parse_simulated_line([])
 
 
 @pytest.mark.parametrize("keys", [{}, {"ascend_scheduler_config": {"enabled": True}}])

@@ -11,7 +11,7 @@ import ascend_serving
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.engine import compat
 from ascend_serving.engine.compat.symbol import Symbol
-from ascend_serving.engine.compat.versions import installed, tested_versions
+from ascend_serving.engine.compat.versions import installed, is_tested, tested_versions
 
 _ROOT = Path(ascend_serving.__file__).parent
 
@@ -53,12 +53,19 @@ def require(parts: Collection[Part]) -> None:
         )
 
 
+def require_if_untested(parts: Collection[Part]) -> None:
+    """For commands that should be quick, and start no engine."""
+    if not is_tested():
+        require(parts)
+
+
 def symbols(part: Part) -> Iterator[Symbol]:
     for module in pkgutil.iter_modules(compat.__path__):
         if part in _parts_of_module(module.name):
             for value in vars(import_module(f"{compat.__name__}.{module.name}")).values():
                 group = value if isinstance(value, tuple) else (value,)
                 yield from (member for member in group if isinstance(member, Symbol))
+            yield from _imports(Path(compat.__file__).with_name(f"{module.name}.py"))
     for folder in part.value[1]:
         for file in sorted((_ROOT / folder).rglob("*.py")):
             if _part_of_file(file) is part:
@@ -71,7 +78,7 @@ def _parts_of_module(name: str) -> list[Part]:
 
 def _part_of_file(file: Path) -> Part | None:
     if file.parent == Path(compat.__file__).parent:
-        return None  # it imports what only some versions have
+        return None  # each of its modules has a part of its own
     homes = {_ROOT / folder: part for part in Part for folder in part.value[1]}
     return next(homes[folder] for folder in file.parents if folder in homes)
 

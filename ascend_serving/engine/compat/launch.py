@@ -27,6 +27,15 @@ LOAD_CHAT_TEMPLATE = Symbol(
     "vllm.renderers.chat_utils:load_chat_template(chat_template)",
     "vllm.entrypoints.chat_utils:load_chat_template(chat_template)",
 )
+RUST_FRONTEND = Symbol("vllm.envs:VLLM_USE_RUST_FRONTEND")
+# A request has one of two kinds of parameters, so these are read wherever they are found.
+REQUEST_FIELDS = (
+    *(
+        Symbol(f"vllm.sampling_params:SamplingParams.{name}")
+        for name in ("n", "max_tokens", "bad_words", "extra_args")
+    ),
+    Symbol("vllm.pooling_params:PoolingParams.extra_kwargs"),
+)
 DIFFUSION = Symbol("vllm.config:VllmConfig.diffusion_config", since="0.30")
 
 # Settings of vLLM's own policy, which ours replaces.

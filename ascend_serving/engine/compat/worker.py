@@ -12,6 +12,8 @@ COMPILE_KEY = Symbol(
     "vllm.config:VllmConfig.compute_hash(self, ...)",
 )
 LAYER_FORWARD = Symbol("vllm.model_executor.custom_op:CustomOp._forward_method")
+# Norms are told from other layers by this attribute.
+NORM_MARK = Symbol("vllm.model_executor.layers.layernorm:RMSNorm.variance_size_override")
 
 
 def on_load_model(load_model: Callable[..., Any]) -> None:
