@@ -237,6 +237,16 @@ def test_modelarts_variable_leaves_vllm_serve_alone(qwen, monkeypatch, our_comma
     assert (hooks.MIDDLEWARE in namespace.middleware) == our_command
 
 
+@pytest.mark.parametrize(("flags", "variable"), [(["--api-key", "k"], ""), ([], "k")])
+def test_the_operators_key_alone_brings_our_guard_of_every_route(
+    qwen, monkeypatch, flags, variable
+):
+    monkeypatch.setenv("VLLM_API_KEY", variable)
+    namespace = parse_line([qwen, *flags])
+    AsyncEngineArgs.from_cli_args(namespace)
+    assert hooks.MIDDLEWARE in namespace.middleware
+
+
 def test_beside_our_keys_the_vendors_pass_as_vllm_reads_them():
     text = f'{{"refresh": false, "refresh": true, "{S}": {{"enabled": true}}}}'
     assert read_additional_config(text) == {"refresh": True, S: ON}

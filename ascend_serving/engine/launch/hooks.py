@@ -127,7 +127,9 @@ def _from_cli_args(
     middleware = getattr(namespace, "middleware", None)
     # This variable is ModelArts' own, so it must not change a plain `vllm serve`.
     watches_npu = args.our_command and "NPU_STATUS_FILE_PATH" in os.environ
-    wanted = _concerns_us(args) or has_tenant_keys() or request_log_path() or watches_npu
+    # vLLM's own check of the key leaves /invocations and /tokenize open.
+    guards = args.our_command and (namespace.api_key or os.environ.get("VLLM_API_KEY"))
+    wanted = guards or _concerns_us(args) or has_tenant_keys() or request_log_path() or watches_npu
     args.has_middleware = middleware is not None and bool(wanted)
     if middleware is not None and wanted and MIDDLEWARE not in middleware:
         namespace.middleware = [*middleware, server.LoadsPlugins(MIDDLEWARE)]
