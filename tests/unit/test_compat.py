@@ -116,6 +116,11 @@ def test_the_installed_vllm_has_all_that_we_use(part):
     assert list(check.symbols(part)) and check.problems([part]) == []
 
 
+def test_the_tested_versions_are_those_that_ci_runs():
+    locks = (Path(__file__).parents[2] / "scripts/locks").iterdir()
+    assert {lock.stem.removeprefix("vllm-") for lock in locks} == set(versions.TESTED)
+
+
 def test_doctor_names_what_changed_and_whom_it_stops(monkeypatch):
     monkeypatch.setattr(emulation, "GONE", Symbol("vllm.config:Gone"), raising=False)
     result, (problem,) = examine_vllm(Device.CPU)
