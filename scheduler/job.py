@@ -17,6 +17,7 @@ NO_TARGET = Target()
 EVERYONE_ELSE = "*"
 TYPICAL_OUTPUT = 256  # tokens, where nothing better is known
 BACKGROUND = -math.inf  # the urgency of work that uses only what all others leave
+Payer = tuple[str, float]  # a tenant's jobs of one urgency
 
 
 @dataclass(slots=True, eq=False)
@@ -37,6 +38,7 @@ class Job:
     call: str | None = None
     call_size: int = 1
     remote: bool = False  # another node has computed its prompt
+    fetch_by: float = math.inf  # later, that node may have given its blocks to another request
     warm_up: bool = False  # the engine's own work, which no account counts
 
     # The engine's adapter keeps these up to date.
@@ -50,7 +52,8 @@ class Job:
     # The policy keeps these.
     fallback: Target = NO_TARGET  # its tenant's, for when a tighter one of its own is lost
     deadline: float = math.inf  # for its first token, by the target that is still pursued
-    admitted: bool = False  # it holds a seat and memory
+    admitted: bool = False  # it holds memory
+    loads: bool | None = None  # whether a connector would load its KV in the background, once asked
     late: bool = False  # it can no longer meet any first-token deadline
     promoted: bool = False  # it waited too long at its own urgency, and is never displaced
 

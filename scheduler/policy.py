@@ -17,7 +17,7 @@ from .cost.model import CostModel, Work
 from .cost.sizes import SIZES
 from .cost.timeline import Timeline
 from .cost.usage import StepParts, Usage
-from .job import Job
+from .job import Job, Target
 from .order.base import StepForecast
 from .order.lateness import AIM, Demand, Lateness
 from .queues import Queues
@@ -71,7 +71,8 @@ class Policy(Queues):
         self._forecast.fixed_ratio = settings.new_token_ratio
 
     def plan(self, now: float, prefill: bool = True) -> Plan:
-        if not (self.waiting or self.prefilling):
+        self._expire(now)  # after a pause, no step has ended since they were due
+        if not (prompts := self.waiting or self.prefilling):
             self.demand, self._passed = Demand(), {}
             self._budget.caught_up_to(0.0)
             self._pace.reset()
@@ -79,7 +80,7 @@ class Policy(Queues):
         if self.drafts:
             decodes = self._next_step(self.decoding).decodes
             self.drafts.choose(len(self.decoding), decodes, busy=self._has_prefill())
-        if prefill and (self.waiting or self.prefilling) and now >= self._seats_full_until:
+        if prefill and (prompts or self.quotas.recalled) and now >= self._seats_full_until:
             self._plan = self._plan_prefill(now, start)
         else:
             self._plan = Plan({}, paused=self._to_pause(start))
@@ -89,22 +90,20 @@ class Policy(Queues):
 
     def _has_prefill(self) -> bool:
         blocked = self.limit in NO_ROOM
-        return len(self.prefilling) > len(self._loading) or (bool(self.waiting) and not blocked)
+        return bool(self.prefilling or (self.waiting and not blocked))
 
     def _plan_prefill(self, now: float, start: float) -> Plan:
         self._refresh_cached()
-        for job in self.quotas.release(self._step_forecast(start)):
-            self._line_up(job)
+        over_quota = self._review_quotas(self._step_forecast(start))
         self.demand = self._demand(start)
         self._budget.caught_up_to(self.demand.prefill_time)
         paused = self._to_pause(start)
         decoding = [job for job in self.decoding if job not in paused and not job.ending]
         step = self._open_step(decoding, start)
-        admission = Admission(
-            self.settings, self._engine, self._view, self._forecast, self._order,
-            list(self.prefilling), self.decoding, self._batch_room(decoding),
-        )  # fmt: skip
-        fill = Fill(step, admission, self._turns, now, self._loading)
+        admission = self._admission(decoding)
+        # A job that cannot be preempted runs to its end, outside its tenant's quota.
+        admission.displace(admission.as_victims(over_quota if self._engine.preempts else ()))
+        fill = Fill(step, admission, self._turns, now)
         self.limit = fill.run(self._order.candidates(self._step_forecast(start)), self._refused)
         self._passed = fill.passed
         if self.limit is Reason.SEATS and not (self.prefilling or step.grants):
@@ -113,16 +112,34 @@ class Policy(Queues):
             self.refuse(job, Refusal.NEVER_FITS)
         return Plan(step.grants, step.decodes, fill.loads, admission.displaced, paused)
 
-    def _batch_room(self, decoding: Collection[Job]) -> BatchRoom | None:
+    def _admission(self, decoding: Collection[Job]) -> Admission:
+        landed = [job for job in self.landed if not self.quotas.holds(job)]
+        over_quota = [job for job in self.landed if self.quotas.holds(job)]
+        return Admission(
+            self.settings, self._engine, self._view, self._forecast, self._order,
+            list(self.prefilling), self.decoding, list(self._loading), landed, over_quota,
+            list(self.sessions), self._batch_room(decoding, landed),
+        )  # fmt: skip
+
+    def _batch_room(self, decoding: Collection[Job], landed: list[Job]) -> BatchRoom | None:
         """Prompts wait for room only for a while: a small batch costs throughput."""
         if not self._engine.decode_node:
             return None
-        targets = [self.settings.target_of(label) for label in self._present]
+        targets = self._targets()
         patience = AIM * min(self._budget.latency, *(target.ttft for target in targets))
         if self.demand.oldest_wait > patience:
             return None
         tpot = min([target.tpot for target in targets])
-        return BatchRoom(self._next_step(decoding), self.prefilling, tpot)
+        joining = (*self.prefilling, *self._loading, *landed)
+        return BatchRoom(self._next_step(decoding), joining, tpot)
+
+    def _foreground(self) -> list[str]:
+        return [label for label, background in self._present if not background]
+
+    def _targets(self) -> list[Target]:
+        """Background work alone keeps steps short enough for what its tenants may send next."""
+        labels = self._foreground() or [label for label, _ in self._present]
+        return [self.settings.target_of(label) for label in labels]
 
     def _demand(self, start: float) -> Demand:
         blocked = {job for job, why in self._passed.items() if why in _OWN_OBSTACLES}
@@ -159,15 +176,15 @@ class Policy(Queues):
         return NextStep(self.cost, decodes, self.settings.step_tokens, least, tokens_each)
 
     def _situation(self, decoding: Collection[Job], start: float) -> Situation:
-        settings = self.settings
-        targets = [settings.target_of(label) for label in self._present]
+        settings, targets = self.settings, self._targets()
+        gaps = [settings.tenant(label).max_gap for label in self._foreground()]
         return Situation(
             decoding, start, self.timeline.in_flight_time, self.demand, self._usage.prefill_share,
             self._arrival_gap,
             ttft=min([target.ttft for target in targets]),
             tpot=min([target.tpot for target in targets]),
             short_output=self._forecast.lengths.short,
-            max_gap=min([settings.max_gap, *(settings.tenant(n).max_gap for n in self._present)]),
+            max_gap=min([settings.max_gap, *gaps]),
         )  # fmt: skip
 
     def _step_forecast(self, start: float) -> StepForecast:
@@ -183,9 +200,7 @@ class Policy(Queues):
         self._refused = {
             job: None
             for job in (*self._plan.grants, *self._plan.loads)
-            if job not in scheduled
-            and job not in self._loading
-            and (job in self.waiting or job in self.prefilling)
+            if job not in scheduled and (job in self.waiting or job in self.prefilling)
         }
         parts = StepParts(
             self.cost, scheduled, self.decoding, self.drafts.passes if self.drafts else 0
@@ -196,7 +211,7 @@ class Policy(Queues):
             self._advance_prefill(job, scheduled[job])
             if job in self.decoding:
                 self._budget.prompt_finished()
-        for tenant, seconds in parts.tenants.items():
+        for (tenant, _), seconds in parts.tenants.items():
             self.ledger.of(tenant).device_seconds += seconds
         self._order.charge(parts.tenants)
         step_time = self.timeline.started(parts.work, now)
@@ -226,6 +241,8 @@ class Policy(Queues):
         """Why a waiting job waits: a cause of its own, or else the limit that ended the step."""
         if self.quotas.holds(job):
             return Reason.TENANT_QUOTA
+        if self._view.is_paused():
+            return Reason.PAUSED
         if job in self._passed:
             return self._passed[job]
         if job.background and (self.demand.tokens or self.limit is Reason.HELD):

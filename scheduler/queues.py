@@ -1,4 +1,4 @@
-"""Where each job stands: waiting, in prefill or decoding, and its place in every order."""
+"""Where each job stands: waiting, loading, in prefill or decoding, and its place in every order."""
 
 import math
 from collections import Counter, deque
@@ -9,6 +9,7 @@ from .admission.overload import Backlog, Refusal, Shed
 from .admission.turns import Turns
 from .job import Job
 from .ledger import Ledger
+from .order.base import StepForecast
 from .order.factory import make_order
 from .order.lateness import Lateness
 from .order.quota import Quotas, RankShare
@@ -26,10 +27,14 @@ class Queues:
         self.settings = settings
         self.ledger = Ledger()
         self.backlog = Backlog()
-        # Dicts as ordered sets. A job is in exactly one of the three.
+        # Dicts as ordered sets. A job is in exactly one of the four.
         self.waiting: dict[Job, None] = {}
+        self._loading: dict[Job, None] = {}
         self.prefilling: dict[Job, None] = {}
         self.decoding: dict[Job, None] = {}
+        self.landed: dict[Job, None] = {}  # of those that wait: their KV has been loaded
+        # With its seat and memory: each session's last turn, or its next one while that waits.
+        self.sessions: dict[Job, None] = {}
 
         self._engine = engine
         self._view = view
@@ -37,7 +42,6 @@ class Queues:
         self._turns = Turns()
         self._share = RankShare()
         self._background: dict[Job, None] = {}  # of those that decode
-        self._loading: set[Job] = set()  # of those in prefill
         self._refused: dict[Job, None] = {}  # the engine left their last grant unused
         self._to_look_up: deque[Job] = deque()
         self._shed: list[Shed] = []
@@ -49,26 +53,26 @@ class Queues:
         fixed = {name: getattr(self.settings, name) for name in NEED_RESTART}
         self.settings = settings = replace(settings, **fixed)
         self._order = make_order(settings)
-        self.quotas = Quotas(
-            lambda: make_order(settings),
-            lambda name: settings.tenant(name).max_running,
-            self._share,
-        )
+        self.quotas = Quotas(settings, self._share)
         self.backlog.configure(settings, self._order)
         self.ledger.label = settings.label
-        jobs = [*self.waiting, *self.prefilling, *self.decoding]
-        self._present = Counter(settings.label(job.tenant) for job in jobs)
+        jobs = [*self.waiting, *self._loading, *self.prefilling, *self.decoding]
+        self._present = Counter(map(self._kind, jobs))
         self._seats_full_until = -math.inf
         for job in jobs:
             job.follow(settings.target_of(job.tenant))
             self._lateness.discard(job)
             self._turns.discard(job)
-            if job not in self.backlog:
+            if job not in self.waiting:
                 self.quotas.count(job)
             if job not in self.decoding and job not in self._loading:
                 self._line_up(job)
 
-    def arrived(self, job: Job) -> None:
+    def arrived(self, job: Job, ready: bool = True) -> None:
+        """A job that has computed tokens already is the next turn of a session.
+
+        One that is not `ready` is under the queue's limits, but waits until it has `returned`.
+        """
         job.follow(self.settings.target_of(job.tenant))
         if not job.background:
             self._last_arrival, self._arrival_gap = job.arrival, job.arrival - self._last_arrival
@@ -77,25 +81,36 @@ class Queues:
             self.refuse(each.job, each.refusal)
         if not shed or shed[0].job is not job:
             self.backlog.add(job)
-            self._enqueue(job)
+            if ready:
+                self._enqueue(job, self.sessions)
 
     def returned(self, job: Job) -> None:
-        """A job that had started waits again. It stays admitted if it holds computed tokens."""
+        """The job waits for its turn again. It stays admitted if it holds computed tokens."""
+        if any(each.job is job for each in self._shed):
+            return
+        if job in self._loading:
+            self.backlog.fetched(job)
         self._leave(job)
-        job.admitted = job.computed > 0
-        self._enqueue(job)
+        self._enqueue(job, self.landed)
 
     def preempted(self, job: Job) -> None:
         self.ledger.of(job.tenant).preempted += 1
         self.returned(job)
 
     def loading(self, job: Job) -> None:
-        """Its KV is on the way from elsewhere. It keeps a seat and its memory until it returns."""
+        """Its KV is on the way from elsewhere. It keeps its memory, and returns when that lands."""
         self._order.served(job, 0.0)
         self._leave(job)
         job.admitted, job.late = True, False
-        self._enter(job, self.prefilling)
-        self._loading.add(job)
+        self._enter(job, self._loading)
+
+    def idles(self, job: Job) -> None:
+        """The job has ended, but its session keeps what it held until it is withdrawn."""
+        self.sessions[job] = None
+
+    def fetches(self) -> int:
+        """The loads that have begun, and will run without anyone else starting."""
+        return len(self._loading) + sum(not self.quotas.holds(job) for job in self.landed)
 
     def withdrawn(self, job: Job) -> None:
         self._leave(job)
@@ -109,17 +124,24 @@ class Queues:
 
     def take_shed(self, now: float) -> list[Shed]:
         """The jobs that the engine must now end with an error."""
-        for job in self.backlog.expired(now):
-            self.refuse(job, Refusal.WAITED_TOO_LONG)
+        self._expire(now)
         shed, self._shed = self._shed, []
         return shed
+
+    def _expire(self, now: float) -> None:
+        for job in self.backlog.expired(now):
+            self.refuse(job, Refusal.WAITED_TOO_LONG)
 
     def _advance_prefill(self, job: Job, tokens: int) -> None:
         self._turns.discard(job)
         if job in self.backlog:
             self.backlog.discard(job)
             self.ledger.first_admitted(job, cached_tokens=job.computed - tokens)
+            if job.call is not None and job.call_size > 1:
+                self.backlog.begin(job.call)
         job.admitted = True
+        self.landed.pop(job, None)
+        self.sessions.pop(job, None)
         if job.remaining <= 0:
             self._leave(job)
             self._enter(job, self.decoding)
@@ -135,23 +157,35 @@ class Queues:
         """Prefixes enter and leave the cache while jobs wait, so look a few up again in turn."""
         for _ in range(min(_CACHE_LOOKUPS_PER_STEP, len(self._to_look_up))):
             job = self._to_look_up.popleft()
-            if job in self.waiting:
+            if job in self.waiting and not job.admitted:
                 self._to_look_up.append(job)
                 before = job.cached
                 self._view.lookup(job)
                 if job.cached != before:
                     self._line_up(job)
 
-    def _enqueue(self, job: Job) -> None:
+    def _enqueue(self, job: Job, holders: dict[Job, None]) -> None:
+        job.admitted, job.loads = job.computed > 0, None
         whole = not self.settings.chunking and job.remaining > self.settings.step_tokens
         if whole or self._engine.blocks_for(job.prefill) > self._engine.total_blocks:
             self.refuse(job, Refusal.NEVER_FITS)
             return
-        self._enter(job, self.prefilling if job.admitted else self.waiting)
-        if not job.admitted:
+        self._enter(job, self.waiting)
+        if job.admitted:
+            holders[job] = None
+        else:
             self._view.lookup(job)
             self._to_look_up.append(job)
         self._line_up(job)
+
+    def _review_quotas(self, forecast: StepForecast) -> list[Job]:
+        """Returns the running jobs that have lost their places."""
+        moved = [] if self._view.is_paused() else self.quotas.review(forecast)
+        for job in moved:
+            if job in self.waiting:
+                self._step_out(job)
+                self._line_up(job)
+        return [job for job in moved if job in self.prefilling or job in self.decoding]
 
     def _line_up(self, job: Job) -> None:
         if self.quotas.holds(job):
@@ -163,19 +197,25 @@ class Queues:
     def _enter(self, job: Job, state: dict[Job, None]) -> None:
         state[job] = None
         self._seats_full_until = -math.inf
-        self._present[self.settings.label(job.tenant)] += 1
+        self._present[self._kind(job)] += 1
+
+    def _kind(self, job: Job) -> tuple[str, bool]:
+        return self.settings.label(job.tenant), job.background
 
     def _leave(self, job: Job) -> None:
-        for state in (self.waiting, self.prefilling, self.decoding):
+        for state in (self.waiting, self._loading, self.prefilling, self.decoding):
             if job in state:
                 del state[job]
-                self._present -= Counter([self.settings.label(job.tenant)])
+                self._present -= Counter([self._kind(job)])
         self._seats_full_until = -math.inf
-        self._loading.discard(job)
+        for group in (self.landed, self.sessions, self._background):
+            group.pop(job, None)
+        self._step_out(job)
+        if not self.waiting:
+            self._to_look_up.clear()
+
+    def _step_out(self, job: Job) -> None:
         self._refused.pop(job, None)
-        self._background.pop(job, None)
         self._order.discard(job)
         self._lateness.discard(job)
         self._turns.discard(job)
-        if not self.waiting:
-            self._to_look_up.clear()

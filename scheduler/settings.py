@@ -95,6 +95,8 @@ class Engine:
     min_chunk: int = 1  # a hybrid model that caches prefixes takes prompts in whole blocks
     preempts: bool = True  # a prefill node must not: its KV is promised to a decode node
     decode_node: bool = False
+    has_connector: bool = False
+    fetch_within: float = math.inf  # the seconds for which a remote prompt's KV is safe to fetch
 
     @property
     def decode_tokens(self) -> int:

@@ -253,7 +253,14 @@ class Simulation(OnVirtualTime):
             self._kv_usage.append((self.now, self.scheduler.kv_cache_manager.usage))
         if self._speculation.length:
             self._write_stops(step.result)
-        for batch in self.scheduler.update_from_output(step.output, step.result).values():
+        self._receive(self.scheduler.update_from_output(step.output, step.result))
+        if self._speculation.length and not self.scheduler.scheduler_config.async_scheduling:
+            drafts = [_TOKEN] * draft_length(step.output, self._speculation.length)
+            ids = list(step.output.num_scheduled_tokens)
+            self.scheduler.update_draft_token_ids(DraftTokenIds(ids, [[*drafts] for _ in ids]))
+
+    def _receive(self, outputs: dict[int, Any]) -> None:
+        for batch in outputs.values():
             for output in batch.outputs:
                 record = self.records[int(output.request_id)]
                 if output.prefill_stats and not record.token_times:
@@ -265,7 +272,3 @@ class Simulation(OnVirtualTime):
                     record.outcome = Outcome.COMPLETED
                     if output.finish_reason == FinishReason.ERROR:
                         record.outcome, record.error = Outcome.REJECTED, str(output.stop_reason)
-        if self._speculation.length and not self.scheduler.scheduler_config.async_scheduling:
-            drafts = [_TOKEN] * draft_length(step.output, self._speculation.length)
-            ids = list(step.output.num_scheduled_tokens)
-            self.scheduler.update_draft_token_ids(DraftTokenIds(ids, [[*drafts] for _ in ids]))

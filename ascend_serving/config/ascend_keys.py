@@ -21,11 +21,7 @@ class OtherScheduler:
 
 
 _ADVICE = {
-    RECOMPUTE: (
-        "The recompute scheduler sends a preempted request back to the prefill node, so that a "
-        "decode node never runs prefill. Ours does not do that job. Keep ours on the prefill "
-        "nodes and remove it from this one, or remove {key} and let this node recompute."
-    ),
+    RECOMPUTE: "Remove {key}, which vllm-ascend takes only on a decode node.",
     "decoder_append_prefill_enable": (
         "Ours does not send a request back to the prefill node when its history is not cached. "
         "Remove one of them."
@@ -55,15 +51,16 @@ _REMOVED = """
 
 
 def other_schedulers(config: Mapping[str, Any], kv_role: str | None) -> Iterator[OtherScheduler]:
-    """Balance scheduling is not one: it only holds back admissions, and runs beneath ours."""
+    """Ours runs on top of balance scheduling and the recompute scheduler."""
     for key, advice in _ADVICE.items():
-        if not (name := selecting_key(config, key)):
-            continue
-        if key == RECOMPUTE and kv_role == "kv_producer":  # vllm-ascend ignores it there
-            continue
-        if key == RECOMPUTE and kv_role != "kv_consumer":
-            advice = "Remove {key}, which vllm-ascend takes only on a decode node."
-        yield OtherScheduler(name, advice.format(key=name))
+        # On a prefill node, vllm-ascend ignores the recompute scheduler.
+        fits = key == RECOMPUTE and kv_role in ("kv_producer", "kv_consumer")
+        if not fits and (name := selecting_key(config, key)):
+            yield OtherScheduler(name, advice.format(key=name))
+
+
+def recomputes(config: Mapping[str, Any], kv_role: str | None) -> bool:
+    return kv_role == "kv_consumer" and bool(selecting_key(config, RECOMPUTE))
 
 
 def selecting_key(config: Mapping[str, Any], key: str) -> str | None:

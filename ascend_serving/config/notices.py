@@ -71,7 +71,8 @@ def notices(line: LaunchLine, config: OurKeys, choice: SchedulerChoice) -> Itera
 
 
 def _deployment(line: LaunchLine) -> Iterator[str]:
-    if key := ascend_keys.selecting_key(line.additional_config, ascend_keys.RECOMPUTE):
+    key = ascend_keys.selecting_key(line.additional_config, ascend_keys.RECOMPUTE)
+    if key and line.kv_role == "kv_producer":
         yield f"{key} has no effect on a prefill node: vllm-ascend ignores it there."
 
 

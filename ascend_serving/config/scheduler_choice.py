@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ascend_serving.config.ascend_keys import OtherScheduler, other_schedulers
+from ascend_serving.config.ascend_keys import OtherScheduler, other_schedulers, recomputes
 from ascend_serving.config.launch_line import LaunchLine
 from ascend_serving.config.schema import (
     SCHEDULER,
@@ -45,7 +45,9 @@ def choose_scheduler(line: LaunchLine, config: OurKeys) -> SchedulerChoice:
             f"{SCHEDULER}.enabled and {other.selected_by} each select a scheduler. {other.advice}"
             for other in others
         ]
-    implied = turbo.enabled or line.scheduling_policy == "wfq"  # only our scheduler knows wfq
+    # Such a line asks for a graph mode and names its scheduler, so it runs as it always has.
+    by_turbo = turbo.enabled and not recomputes(line.additional_config, line.kv_role)
+    implied = by_turbo or line.scheduling_policy == "wfq"  # only our scheduler knows wfq
     ours = bool(implied if keys.enabled is None else keys.enabled) and not others
     return SchedulerChoice(keys, ours, ours and any(given.values()), problems)
 

@@ -5,7 +5,7 @@ only `traceparent` and `tracestate` from HTTP. The rest is in methods that we ad
 which it runs between two steps.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,6 +13,7 @@ import torch
 from vllm.v1.engine import EngineCoreOutput, FinishReason
 
 from ascend_serving.scheduler.admission.overload import Refusal
+from ascend_serving.scheduler.order.quota import Places
 
 _TERMS, _CALL, _WAITED_FOR = "ascend-terms", "ascend-call", "ascend-waited-for"
 _REFUSALS = {f"ascend_serving:{refusal.value}": refusal for refusal in Refusal}
@@ -23,7 +24,7 @@ STEPS = "ascend_serving_steps"  # () -> the latest steps' sizes and times
 RECONFIGURE = "ascend_serving_reconfigure"  # (Settings)
 OPEN_ACCOUNTS = "ascend_serving_open_accounts"  # (the tenants that have keys)
 END_REQUESTS = "ascend_serving_end_requests"  # (ids, completed) -> {id: tokens computed}
-SHARE_LIMITS = "ascend_serving_share_limits"  # (ranks, {tenant: places}, {id: refusal}) -> Load
+SHARE_LIMITS = "ascend_serving_share_limits"  # (ranks, Orders) -> Load
 LIST_QUEUE = "ascend_serving_list_queue"  # () -> [QueuedRequest]
 
 
@@ -38,8 +39,14 @@ class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
     tpot_ms: float | None = None
 
 
+class Orders(NamedTuple):
+    places: Mapping[str, int] = {}  # for each contested tenant, the further places of this rank
+    recalled: Sequence[str] = ()  # the requests whose places more urgent ones need
+    refusals: Mapping[str, str] = {}  # by request
+
+
 class Load(NamedTuple):
-    places: Mapping[str, tuple[int, int]]  # of each `max_running`: those it has, and those it wants
+    places: Mapping[str, Places]  # of the tenants that have a `max_running`
     queued: int
     queued_tokens: int
     queued_by_tenant: Mapping[str, int]  # of those that have a `max_queued`

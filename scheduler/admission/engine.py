@@ -1,18 +1,16 @@
 """What the policy asks of the engine, which has the last word on every grant."""
 
 from collections.abc import Collection
-from enum import Enum
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ..job import Job
 
 
-class Remote(Enum):
-    """A KV connector's answer about a job."""
+class Fetch(NamedTuple):
+    """What a KV connector has of a job, beyond what is cached here."""
 
-    READY = "ready"  # whatever it holds of the job is counted in `cached`
-    LOADS = "loads"  # it loads the job's KV in the background, which takes nothing of a step
-    ASK_AGAIN = "ask again"
+    tokens: int = 0
+    in_background: bool = False  # such a load takes nothing of a step
 
 
 class EngineView(Protocol):
@@ -30,8 +28,17 @@ class EngineView(Protocol):
     def freed_by(self, job: Job) -> int | None:
         """The blocks that preempting the job would free. None if it cannot be preempted now."""
 
-    def ask_connector(self, job: Job) -> Remote:
-        """Call this after `lookup`, and only for a job that could start now."""
+    def is_paused(self) -> bool:
+        """Whether it only finishes what it has begun."""
+
+    def ask_connector(self, job: Job) -> Fetch | None:
+        """None if it does not know yet. Call this after `lookup`. It may block the engine."""
+
+    def connector_works_ahead(self) -> bool:
+        """Whether it looks up or loads in the background, so that it pays to ask early."""
+
+    def takes_load(self, in_hand: int, in_step: int) -> bool:
+        """Whether it allows one more, beside those that have yet to run and those of this step."""
 
     def needs_encoder(self, job: Job) -> bool: ...
 

@@ -1,10 +1,11 @@
 """Bound the queue: which requests are turned away."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from enum import Enum
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from ..job import Job
 from ..order.base import NAMES_KEPT, Order, Queued
@@ -35,6 +36,7 @@ class Backlog:
         self._queue = Queued()
         self._by_expiry: RankedQueue[Job] = RankedQueue()
         self._verdicts: OrderedDict[str, Refusal | None] = OrderedDict()
+        self._begun: OrderedDict[str | None, None] = OrderedDict()
 
     def configure(self, settings: Settings, order: Order) -> None:
         """Those who are queued already stay, even over a lower limit on the queue's length."""
@@ -61,11 +63,19 @@ class Backlog:
         size, max_queued = job.call_size, self._settings.tenant(job.tenant).max_queued
         if size > min(max_queued, self._limits.requests):
             return [Shed(job, Refusal.TOO_MANY_CHOICES)]
-        if self._queued(job.tenant) + size > max_queued:
+        over = int(max(0, len(self._queue.by_tenant.get(job.tenant, ())) + size - max_queued))
+        own = (other for other in self._queue.lesser(job) if other.tenant == job.tenant)
+        going = list(islice(own, over))
+        if len(going) < over:
             return [Shed(job, Refusal.TENANT_QUEUE_FULL)]
-        shed: list[Shed] = []
-        requests, tokens = len(self._sizes), self.tokens
-        lesser = self._order.shed_before(job, self._queue)
+        shed = [Shed(other, Refusal.TENANT_QUEUE_FULL) for other in going]
+        requests, tokens = (
+            len(self._sizes) - over,
+            self.tokens - sum(map(self._sizes.__getitem__, going)),
+        )
+        lesser = (
+            other for other in self._order.shed_before(job, self._queue) if other not in going
+        )
         # An empty queue takes any prompt, or one over the token limit could never be served.
         while requests and (
             requests + size > self._limits.requests
@@ -76,9 +86,6 @@ class Backlog:
             shed.append(Shed(other, Refusal.QUEUE_FULL))
             requests, tokens = requests - 1, tokens - self._sizes[other]
         return shed
-
-    def _queued(self, tenant: str) -> int:
-        return len(self._queue.by_tenant.get(tenant, ()))
 
     def add(self, job: Job) -> None:
         self._sizes[job] = job.prefill
@@ -92,11 +99,30 @@ class Backlog:
             self._queue.discard(job)
             self._by_expiry.discard(job)
 
+    def begin(self, call: str) -> None:
+        """A call has started once one of its jobs has. The others may wait for that very job."""
+        if call not in self._begun:
+            self._begun[call] = None
+            if len(self._begun) > NAMES_KEPT:
+                self._begun.popitem(last=False)
+            for job in [job for job in self._sizes if job.call == call]:
+                self._by_expiry.put(job, self._expiry(job))
+
+    def fetched(self, job: Job) -> None:
+        job.fetch_by = math.inf
+        if job in self._sizes:
+            self._by_expiry.put(job, self._expiry(job))
+
     def expired(self, now: float) -> list[Job]:
-        return list(takewhile(lambda job: self._expiry(job) < now, self._by_expiry))
+        return list(takewhile(lambda job: self._expiry(job) <= now, self._by_expiry))
+
+    @property
+    def next_expiry(self) -> float:
+        return self._expiry(self._by_expiry.first) if self._by_expiry else math.inf
 
     def _expiry(self, job: Job) -> float:
-        return job.arrival + (self._settings.tenant(job.tenant).max_wait or self._limits.wait)
+        wait = self._settings.tenant(job.tenant).max_wait or self._limits.wait
+        return min(job.fetch_by, math.inf if job.call in self._begun else job.arrival + wait)
 
     @property
     def by_tenant(self) -> Mapping[str, Collection[Job]]:

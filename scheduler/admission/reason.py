@@ -19,7 +19,8 @@ class Reason(str, Enum):
     ENCODER_CACHE = "encoder_cache"
     INPUT = "input"
     BACKGROUND = "background"
+    PAUSED = "paused"
 
 
-# Only the end of a running request lifts these. A longer step would not.
-NO_ROOM = (Reason.SEATS, Reason.KV_NOW, Reason.KV_FUTURE, Reason.BATCH_TIME)
+# A longer step would not lift these.
+NO_ROOM = (Reason.SEATS, Reason.KV_NOW, Reason.KV_FUTURE, Reason.BATCH_TIME, Reason.PAUSED)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Container, Mapping
 
-from ..job import Job
+from ..job import Job, Payer
 from .model import CostModel, Work
 
 # Older steps count for less, by a factor of e in this many seconds of the device's time. Deadlines
@@ -19,21 +19,21 @@ class StepParts:
         self, cost: CostModel, scheduled: Mapping[Job, int], decoding: Container[Job], drafts: int
     ):
         self.prompts: dict[Job, float] = {}
-        self.tenants: defaultdict[str, float] = defaultdict(float)
-        decoders: defaultdict[str, list[Job]] = defaultdict(list)
+        self.tenants: defaultdict[Payer, float] = defaultdict(float)
+        decoders: defaultdict[Payer, list[Job]] = defaultdict(list)
         work = Work(drafts=drafts)
         for job, tokens in scheduled.items():
             if job in decoding:
-                decoders[job.tenant].append(job)
+                decoders[job.tenant, job.urgency].append(job)
             else:
                 work = work.with_chunk(job.computed - tokens, tokens)
                 self.prompts[job] = cost.prefill_time(job.computed - tokens, tokens)
-                self.tenants[job.tenant] += self.prompts[job]
-        for tenant, jobs in decoders.items():
+                self.tenants[job.tenant, job.urgency] += self.prompts[job]
+        for payer, jobs in decoders.items():
             tokens = sum(map(scheduled.__getitem__, jobs))
             context = sum([job.computed for job in jobs])
             work = work._replace(decodes=work.decodes + tokens, context=work.context + context)
-            self.tenants[tenant] += cost.decode_time(tokens, context)
+            self.tenants[payer] += cost.decode_time(tokens, context)
         self.work = work
 
 

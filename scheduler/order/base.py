@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from ..job import Job
+from ..job import Job, Payer
 from .ranked import RankedQueue
 
 # Clients choose the names of tenants and calls, so only this many past ones are remembered.
@@ -40,6 +40,14 @@ class Queued:
         if not self.by_tenant[job.tenant]:
             del self.by_tenant[job.tenant]
 
+    def lesser(self, job: Job) -> Iterator[Job]:
+        """Those that are less urgent than the job, the least and newest first."""
+        for other in self.least_urgent:
+            if not other.promoted:
+                if other.urgency >= job.urgency:
+                    break
+                yield other
+
 
 class Order(ABC):
     @abstractmethod
@@ -59,7 +67,7 @@ class Order(ABC):
     def served(self, job: Job, seconds: float) -> None:  # noqa: B027
         """The job was given this much prefill time."""
 
-    def charge(self, seconds: Mapping[str, float]) -> None:  # noqa: B027
+    def charge(self, seconds: Mapping[Payer, float]) -> None:  # noqa: B027
         """Each tenant's part of a step, prefill and decode together."""
 
     def shed_before(self, job: Job, queued: Queued) -> Iterator[Job]:

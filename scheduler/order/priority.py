@@ -1,8 +1,9 @@
 """The most urgent class first, with a way up for whoever starves."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import repeat
 
-from ..job import BACKGROUND, Job
+from ..job import BACKGROUND, Job, Payer
 from .base import Order, Queued, StepForecast
 from .ranked import RankedQueue
 
@@ -69,9 +70,20 @@ class ByPriority(Order):
         else:
             self._earned = 0.0
 
-    def charge(self, seconds: Mapping[str, float]) -> None:
-        for order in self._classes.values():
-            order.charge(seconds)
+    def charge(self, seconds: Mapping[Payer, float]) -> None:
+        """A tenant's background work must not use up the share of its other work."""
+        for urgency, order in self._classes.items():
+            order.charge({payer: spent for payer, spent in seconds.items() if payer[1] == urgency})
+
+    def urgencies(self) -> Iterator[float]:
+        """Of each job, the highest first."""
+        for urgency in self._urgencies:
+            yield from repeat(urgency, len(self._classes[urgency]))
+
+    @property
+    def oldest(self) -> Job:
+        """Background work only if there is no other."""
+        return self._by_age.first
 
     def outranks_some(self, job: Job) -> bool:
         """Whether a less urgent job is waiting."""
@@ -86,15 +98,9 @@ class ByPriority(Order):
         ]
 
     def shed_before(self, job: Job, queued: Queued) -> Iterator[Job]:
-        for other in queued.least_urgent:
-            if not other.promoted:
-                if other.urgency >= job.urgency:
-                    break
-                yield other
-        if order := self._classes.get(job.urgency):
-            yield from (
-                each for each in order.shed_before(job, queued) if each.urgency == job.urgency
-            )
+        yield from queued.lesser(job)
+        # Its class may have no job here, while quotas hold them all.
+        yield from (self._classes.get(job.urgency) or self._new_order()).shed_before(job, queued)
 
     def __len__(self) -> int:
         return len(self._by_age)

@@ -1,12 +1,29 @@
-"""A tenant's `max_running`: its further jobs wait aside, where no step has to pass over them."""
+"""A tenant's `max_running`: its further jobs wait aside, where no step has to pass over them.
+
+The places go to the tenant's most urgent jobs, so a job may lose the one that it has.
+"""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
 
 from ..job import Job
-from .base import Order, StepForecast
+from ..settings import Settings
+from .base import StepForecast
+from .factory import make_order
+from .priority import AGED_AFTER, ByPriority
+
+
+class Places(NamedTuple):
+    """One rank's part in one tenant's quota."""
+
+    taken: int = 0
+    # By job id, the least urgency that would take its place.
+    yield_at: Mapping[str, float] = {}
+    wanted: Sequence[float] = ()  # the urgencies of those that wait, the highest first
+    starved: bool = False
 
 
 @dataclass
@@ -25,77 +42,110 @@ class RankShare:
 
 
 class Quotas:
-    def __init__(
-        self, new_order: Callable[[], Order], limit: Callable[[str], float], share: RankShare
-    ) -> None:
-        self._new_order = new_order
-        self._limit = limit
+    def __init__(self, settings: Settings, share: RankShare) -> None:
+        self.recalled: list[Job] = []  # their places are wanted on another rank
+        self._settings = settings
         self._share = share
-        self._held: dict[str, Order] = {}
-        self._passed: set[Job] = set()
-        self._taken: Counter[str] = Counter()
-        self._may_have_room: dict[str, None] = {}
+        self._held: dict[str, ByPriority] = {}
+        self._taken: dict[str, dict[Job, None]] = {}
+        self._to_review: dict[str, None] = {}
 
     def holds(self, job: Job) -> bool:
-        return job not in self._passed and self._limit(job.tenant) < math.inf
+        """Whether the job needs a place, and has none."""
+        return job not in self._taken.get(job.tenant, ()) and self._limit(job.tenant) < math.inf
 
     def put(self, job: Job) -> None:
         if job.tenant not in self._held:
-            self._held[job.tenant] = self._new_order()
+            self._held[job.tenant] = make_order(self._settings)
         self._held[job.tenant].put(job)
-        self._may_have_room[job.tenant] = None
+        self._to_review[job.tenant] = None
 
-    def release(self, forecast: StepForecast) -> list[Job]:
-        """The jobs that now fit their tenant's quota. Each keeps its place until it ends."""
-        released = []
-        for tenant in self._may_have_room:
-            limit = self._limit(tenant)
-            while tenant in self._held and self._share.take(tenant, self._taken[tenant], limit):
-                job = next(self._held[tenant].candidates(forecast))
-                self._held[tenant].served(job, forecast.prefill_time(job.position, job.to_compute))
+    def review(self, forecast: StepForecast) -> list[Job]:
+        """Share out the places anew. Returns the jobs that have gained or lost one."""
+        moved = list(self.recalled)
+        for job in moved:
+            self.ended(job)
+        for tenant in list(self._to_review):
+            while held := self._held.get(tenant):
+                taken = self._taken.get(tenant, {})
+                if not self._share.take(tenant, len(taken), self._limit(tenant)):
+                    weakest = min(taken, key=self._weakness, default=None)
+                    if weakest is None or next(held.urgencies()) < self._yields_at(weakest):
+                        break
+                    self.ended(weakest)
+                    moved.append(weakest)
+                job = next(held.candidates(forecast))
+                held.served(job, forecast.prefill_time(job.position, job.to_compute))
+                # An order cannot promote a job over those who wait on other ranks.
+                job.promoted |= self._share.ranks > 1 and _starved(job, forecast.start)
                 self._drop(job)
                 self.count(job)
-                released.append(job)
-        self._may_have_room.clear()
-        return released
+                moved.append(job)
+        self._to_review.clear()
+        return moved
 
-    def grant(self, ranks: int, places: Mapping[str, int]) -> None:
+    def grant(self, ranks: int, places: Mapping[str, int], recalled: Collection[str]) -> None:
         """`places` names every contested tenant, with the further places that this rank gets."""
         unused, self._share.ranks = self._share.granted, ranks
         self._share.granted = {
             tenant: min(unused.get(tenant, 0) + more, len(self._held.get(tenant, ())))
             for tenant, more in places.items()
         }
-        self._may_have_room = dict.fromkeys(self._held)
+        self.recalled = [
+            j for name in places for j in self._taken.get(name, ()) if j.id in recalled
+        ]
+        self._to_review = dict.fromkeys(self._held)
 
-    def places(self) -> dict[str, tuple[int, int]]:
-        """For each tenant with a quota, the places that it has here, and how many more it wants."""
+    def places(self, now: float) -> dict[str, Places]:
         places = {}
-        for tenant in (*self._taken, *self._held):
-            if self._limit(tenant) < math.inf:
-                held = len(self._held.get(tenant, ()))
-                granted = min(self._share.granted.get(tenant, 0), held)
-                places[tenant] = self._taken[tenant] + granted, held - granted
+        for tenant in {*self._taken, *self._held}:
+            if (limit := self._limit(tenant)) < math.inf:
+                taken, held = self._taken.get(tenant, {}), self._held.get(tenant)
+                granted = min(self._share.granted.get(tenant, 0), len(held or ()))
+                places[tenant] = Places(
+                    len(taken) + granted,
+                    {job.id: self._yields_at(job) for job in sorted(taken, key=self._weakness)},
+                    list(islice(held.urgencies(), granted, granted + int(limit))) if held else [],
+                    bool(held and _starved(held.oldest, now)),
+                )
         return places
 
     def count(self, job: Job) -> None:
         """The job takes a place in its tenant's quota, whether or not there is room."""
-        self._passed.add(job)
-        self._taken[job.tenant] += 1
+        self._taken.setdefault(job.tenant, {})[job] = None
 
     def ended(self, job: Job) -> None:
-        if job not in self._passed:
+        """The job has no place from now on, and waits for none."""
+        if job not in (taken := self._taken.get(job.tenant, {})):
             self._drop(job)
             return
-        self._passed.remove(job)
-        self._taken[job.tenant] -= 1
-        if not self._taken[job.tenant]:
+        del taken[job]
+        if not taken:
             del self._taken[job.tenant]
+        if job in self.recalled:
+            self.recalled.remove(job)
         if job.tenant in self._held:
-            self._may_have_room[job.tenant] = None
+            self._to_review[job.tenant] = None
+
+    def _limit(self, tenant: str) -> float:
+        return self._settings.tenant(tenant).max_running
+
+    def _yields_at(self, job: Job) -> float:
+        """The threshold protects work that would be lost, so it binds only once there is some."""
+        if job.promoted:
+            return math.inf
+        threshold = self._settings.preemption_threshold if job.admitted else 0
+        return max(job.urgency + threshold, math.nextafter(job.urgency, math.inf))
+
+    def _weakness(self, job: Job) -> tuple[float, int, float]:
+        return self._yields_at(job), job.computed, -job.arrival
 
     def _drop(self, job: Job) -> None:
         if order := self._held.get(job.tenant):
             order.discard(job)
             if not order:
                 del self._held[job.tenant]
+
+
+def _starved(job: Job, now: float) -> bool:
+    return not (job.background or job.generated) and now - job.arrival >= AGED_AFTER

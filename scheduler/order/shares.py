@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Callable, Iterator, Mapping
 
-from ..job import Job
+from ..job import Job, Payer
 from .arrival import SECONDS_PER_TOKEN
 from .base import NAMES_KEPT, Order, Queued, StepForecast
 from .ranked import RankedQueue
@@ -66,20 +66,24 @@ class FairShares(Order):
         if order := self._orders.get(job.tenant):
             order.served(job, seconds)
 
-    def charge(self, seconds: Mapping[str, float]) -> None:
+    def charge(self, seconds: Mapping[Payer, float]) -> None:
         if len(self._used) > 2 * len(self._orders) + NAMES_KEPT:
             self._used = {tenant: self._used[tenant] for tenant in self._orders}
-        for tenant, spent in seconds.items():
+        for (tenant, _), spent in seconds.items():
             self._add_use(tenant, spent / self._weight(tenant))
 
     def shed_before(self, job: Job, queued: Queued) -> Iterator[Job]:
-        """The newest jobs of the tenant with most queued for its weight."""
+        """The newest jobs of the tenant with most queued for its weight, at this urgency."""
+        peers = {
+            tenant: [other for other in jobs if other.urgency == job.urgency]
+            for tenant, jobs in queued.by_tenant.items()
+        }
 
         def length(tenant: str, change: int = 0) -> float:
-            return (len(queued.by_tenant.get(tenant, ())) + change) / self._weight(tenant)
+            return (len(peers.get(tenant, ())) + change) / self._weight(tenant)
 
-        longest = max(queued.by_tenant, key=length)
-        for taken, other in enumerate(reversed(queued.by_tenant[longest])):
+        longest = max(peers, key=length)
+        for taken, other in enumerate(reversed(peers[longest])):
             if length(longest, -taken) <= length(job.tenant, job.call_size):
                 return
             yield other

@@ -9,9 +9,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import chain
 
-from ..admission.engine import Remote
 from ..admission.reason import NO_ROOM, Reason
-from ..admission.seats import Admission, cheapest_to_lose
+from ..admission.seats import Admission, Victims, cheapest_to_lose
 from ..admission.turns import Turns
 from ..job import Job
 from .chunks import Chunks, WholePrompts
@@ -23,7 +22,6 @@ class Fill:
     admission: Admission
     turns: Turns
     now: float
-    loading: Collection[Job]
 
     passed: dict[Job, Reason] = field(default_factory=dict)
     loads: list[Job] = field(default_factory=list)
@@ -39,65 +37,109 @@ class Fill:
         limit = next(filter(None, map(self._serve, in_order)), self.step.limit)
         if limit in NO_ROOM:
             # Those who are admitted go on, since only their end frees seats and memory.
-            for job in sorted(self.admission.prefilling, key=lambda job: job.background):
+            admitted = (*self.admission.prefilling, *self.admission.landed)
+            for job in sorted(admitted, key=lambda job: job.background):
                 if self._serve(job):
                     break
+        elif Reason.SEATS in self.passed.values() and not self.admission.prefilling:
+            limit = Reason.SEATS
         if self._without_encoder and not self.admission.displaced:
             self._break_encoder_deadlock()
         return limit
 
     def _break_encoder_deadlock(self) -> None:
         """A chunk may need two images at once, so half-done prompts can wait on each other."""
-        holders = self.admission.view.stuck_encoder_holders(self._without_encoder)
-        if holders and len(holders) > 1:
+        most_urgent = max(self._without_encoder, key=lambda job: job.urgency)
+        weaker = self.admission.weaker(most_urgent, self.step.grants)
+        stuck = dict.fromkeys(self._without_encoder) | self.admission.as_victims(weaker)
+        holders = self.admission.view.stuck_encoder_holders(stuck)
+        if holders and (len(holders) > 1 or holders[0] in weaker):
             self.admission.displaced.append(min(holders, key=cheapest_to_lose))
         elif holders is not None:  # nothing but its own images is in its way
             self.never_fit = holders or self._without_encoder
 
     def _serve(self, job: Job) -> Reason | None:
         """Returns a limit if nobody behind this job may be served."""
+        admission = self.admission
         seen = job in self.step.grants or job in self.passed or job in self.loads
-        if seen or job in self.loading or job in self.admission.displaced:
+        if seen or job in admission.displaced:
             return None
-        if len(self.step.grants) >= self.admission.settings.max_prefills:
+        if len(self.step.grants) >= admission.settings.max_prefills:
             return Reason.PREFILL_REQUESTS
         if job.background and not all(other.background for other in self.step.grants):
             return Reason.BACKGROUND  # it would delay their first tokens
-        return self._grant(job) if job.admitted else self._admit(job)
+        if job in admission.prefilling:
+            return self._grant(job)
+        if job not in admission.landed and admission.view.is_paused():
+            return Reason.PAUSED
+        return self._admit(job)
 
     def _admit(self, job: Job) -> Reason | None:
         admission, view = self.admission, self.admission.view
-        if job.lora is not None and not admission.has_lora_slot(job):
-            self.passed[job] = Reason.LORA_SLOTS
+        if (going := admission.slot_victims(job, self.step.grants)) is None:
             self.turns.blocked(job, Reason.LORA_SLOTS, self.now)
-            return None
+            return self._pass(job, Reason.LORA_SLOTS)
+        if job in admission.landed:
+            # It holds memory, so to wait for another's turn could leave both waiting for ever.
+            limit = self._start(job, 0, going)
+            return self._pass(job, limit) if limit is Reason.SEATS else limit
         if awaited := self._awaited(job):
             # It lends its place in the order to the job that it waits for.
             self.passed[job], other = awaited
             return self._serve(other)
+        if job.admitted:
+            return self._start(job, admission.blocks_left(job), going)
         shared_blocks = view.lookup(job)
-        if leader := view.leader(job, admission.prefilling):
+        ahead = [other for other in admission.prefilling if job.background or not other.background]
+        if leader := view.leader(job, ahead):
             self.passed[job] = Reason.SHARED_PREFIX
             return self._serve(leader) or (self.step.limit if self.step.full else None)
-        blocks = admission.engine.blocks_for(job.prefill) - shared_blocks
-        victims: dict[Job, int] | None = {}
+        if job.loads is None and (job.remote or view.connector_works_ahead()):
+            if (fetch := view.ask_connector(job)) is None:
+                return self._await_input(job)
+            job.loads = fetch.in_background
+        return self._start(job, admission.engine.blocks_for(job.prefill) - shared_blocks, going)
+
+    def _start(self, job: Job, blocks: int, going: Victims) -> Reason | None:
+        """Begin its load, or give it a seat and its first tokens, if there is room."""
+        admission, view = self.admission, self.admission.view
+        if job.loads and admission.loads_too_early(job):
+            return Reason.SEATS
+        in_hand = len(admission.loading) + len(admission.landed)
+        if job.loads and not view.takes_load(in_hand, len(self.loads)):
+            return self._await_input(job)
+        victims: Victims | None = going
         if obstacle := admission.obstacle(job, blocks):
-            victims = admission.victims(job, blocks, self.step.grants)
+            victims = admission.victims(job, blocks, self.step.grants, going)
         if victims is None:
             return obstacle
 
-        remote = view.ask_connector(job)
+        if admission.engine.has_connector and not job.admitted:
+            # An answer holds only for this step, so one that the step cannot use is wasted.
+            if not (job.loads or job.remote or self.step.offer(job)):
+                return self.step.limit
+            if (fetch := view.ask_connector(job)) is None:
+                return self._await_input(job)
+            if fetch.in_background != bool(job.loads):
+                job.loads = fetch.in_background
+                return self._start(job, blocks, going)
+            job.cached += 0 if job.loads else fetch.tokens
         limit = None
-        if remote is Remote.ASK_AGAIN:
-            self.passed[job] = Reason.INPUT
-            self.turns.discard(job)
-        elif remote is Remote.LOADS:
+        if job.loads:
             self.loads.append(job)
         else:
             limit = self._grant(job)
-        if remote is Remote.LOADS or job in self.step.grants:
+        if job.loads or job in self.step.grants:
             admission.admit(job, blocks, victims)
         return limit
+
+    def _pass(self, job: Job, reason: Reason) -> Reason | None:
+        self.passed[job] = reason
+        return None
+
+    def _await_input(self, job: Job) -> Reason | None:
+        self.turns.discard(job)
+        return self._pass(job, Reason.INPUT)
 
     def _awaited(self, job: Job) -> tuple[Reason, Job] | None:
         """Another job whose turn it is at something that this one would use."""

@@ -1,6 +1,7 @@
 """Adding our keys to a line that vllm-ascend starts: what it keeps, and what runs beneath ours."""
 
 import json
+import pickle
 import re
 import shlex
 from pathlib import Path
@@ -11,6 +12,7 @@ import yaml
 
 from ascend_serving.bench.run import Outcome
 from ascend_serving.cli.check import check_line
+from ascend_serving.config.ascend_keys import RECOMPUTE
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.scheduler_choice import OUR_SCHEDULER
 from ascend_serving.engine.launch.resolved import launch_of
@@ -56,20 +58,22 @@ def test_the_recipes_start_our_scheduler_with_no_warning(experts, words):
     assert launch_of(config).warnings == []
 
 
-def test_a_decode_node_takes_the_recompute_scheduler_or_ours(experts):
-    def scheduler(keys):
-        config = configure(experts, line(keys, 4096, flags=node("kv_consumer")))
-        return config.scheduler_config.scheduler_cls
+@pytest.mark.parametrize("overlap", ["--async-scheduling", "--no-async-scheduling"])
+def test_ours_runs_on_top_of_the_recompute_scheduler_in_every_process(experts, overlap):
+    words = line(SLO | {RECOMPUTE: True}, 4096, flags=overlap + node("kv_consumer"))
+    config = pickle.loads(pickle.dumps(configure(experts, words)))
+    config.__post_init__()  # as an engine does
+    names = [base.__name__ for base in config.scheduler_config.get_scheduler_cls().__mro__]
+    assert names.index("AscendScheduler") < names.index("RecomputeScheduler")
+    assert launch_of(config).policy and config.additional_config[RECOMPUTE]
 
-    recompute = {"recompute_scheduler_enable": True}
-    assert "Recompute" in scheduler(recompute)
-    with pytest.raises(LaunchError, match="back to the prefill node"):
-        scheduler(recompute | SLO)
+    plain = configure(experts, line({RECOMPUTE: True}, 4096, flags=node("kv_consumer")))
+    assert plain.scheduler_config.get_scheduler_cls().__name__ == "AsyncRecomputeScheduler"
 
 
 def test_a_scheduler_that_our_rules_miss_cannot_replace_ours_unseen(qwen, monkeypatch):
-    monkeypatch.setattr("ascend_serving.config.ascend_keys._ADVICE", {})
-    words = line(SLO | {"recompute_scheduler_enable": True}, 4096, flags=node("kv_consumer"))
+    monkeypatch.setattr("ascend_serving.engine.compat.ascend_recompute._CLASSES", ())
+    words = line(SLO | {RECOMPUTE: True}, 4096, flags=node("kv_consumer"))
     with pytest.raises(LaunchError, match=r"both our scheduler and .*Recompute"):
         configure(qwen, words)
 

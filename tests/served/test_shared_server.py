@@ -20,7 +20,7 @@ from tests.support import endpoint_plugin
 from tests.support.clients import http
 from tests.support.models import REAL_MODEL, real_model
 from tests.support.monitoring import metric_names, queries
-from tests.support.serving import metric, mount, started, wait_for
+from tests.support.serving import metric, mount, scrape, started, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -279,7 +279,7 @@ class TestWithKeys:
 
     def test_bad_files_leave_the_old_settings(self, server, remount, gold, url):
         before = reloads(url, "failed")
-        remount(keys={}, tenants={"gold": {"max_runing": 1}})
+        remount(keys=KEYS | {"new": "sk-"}, tenants={"gold": {"max_runing": 1}})
         assert reloads(url, "failed") == before + 2
         assert metric(url, "ascend_serving:reload_failed") == 1
         assert complete(gold).choices and set(engine(url)["tenants"]) >= {"*", *TENANTS}
@@ -357,6 +357,6 @@ class TestWithKeys:
         assert reply.status_code == status and "The body" in reply.json()["error"]["message"]
 
     def test_the_dashboard_and_alerts_use_series_that_exist(self, url):
-        exposed = set(re.findall(r"^[\w:]+", http.get(f"{url}/metrics").text, re.M))
+        exposed = set(re.findall(r"^[\w:]+", scrape(url), re.M))
         used = {name for query in queries() for name in metric_names(query)}
         assert len(used) > 15 and used <= exposed

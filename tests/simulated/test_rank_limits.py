@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from ascend_serving.bench.run import Outcome
 from ascend_serving.engine.compat.recording import ENGINE_CORE
+from ascend_serving.engine.protocol import Terms, terms_header
 from ascend_serving.scheduler.settings import QueueLimits
 from ascend_serving.server.limits.ranks import RankLimits
 from tests.support.harness import Watched, ours, trace
@@ -103,6 +104,30 @@ def test_the_ranks_take_turns_at_a_single_place():
     server.run()
     starts = [(r.token_times[0], i) for i, rank in enumerate(server.ranks) for r in rank.records]
     assert [index for _, index in sorted(starts)] == [0, 1] * 3
+
+
+@pytest.mark.parametrize("flex_rank", [0, 1], ids=["same rank", "other rank"])
+def test_a_request_takes_the_place_of_its_tenants_background_work_on_any_rank(flex_rank):
+    rows = [[(1, 10, 5, "a")], [(9, 10, 1, "b")]]
+    rows[flex_rank][:0] = [(0.01, 10, 200, "a")] * 3
+    server = Server(*rows, tenants={"a": {"max_running": 2}})
+    server.ranks[flex_rank]._on_request = lambda request: as_flex(request, "a", first=3)
+    outcomes = server.run()
+    assert {outcome for rank in outcomes for outcome in rank} == {Outcome.COMPLETED}
+    assert server.ranks[0].records[-1].ttft < 3 * ROUND and server.most_running["a"] == 2
+    assert sum(rank.result.preemptions for rank in server.ranks) == 1
+
+
+def test_a_tenants_full_queue_sheds_its_background_work_on_another_rank():
+    keys = {"tenants": {"a": {"max_queued": 3}}}
+    server = Server(queueing(0.1, 0.2, 0.3), queueing(0.4), flags="--max-num-seqs 1", **keys)
+    server.ranks[0]._on_request = lambda request: as_flex(request, "a", first=4)
+    assert refused(server.run()) == [[3], []]
+
+
+def as_flex(request, tenant, first):
+    if int(request.request_id) < first:
+        request.trace_headers = terms_header(Terms(tenant, background=True))
 
 
 def queueing(*arrivals, tenant="a"):

@@ -58,6 +58,11 @@ DEPLOYMENTS = {
         ["no effect on a prefill node"],
     ),
     "decode node": Deployment(_RANKS + _DRAFTS + _DECODE_GRAPHS + node("kv_consumer"), 96),
+    "decode node that recomputes": Deployment(
+        _RANKS + _DRAFTS + _DECODE_GRAPHS + node("kv_consumer"),
+        96,
+        {"recompute_scheduler_enable": True},
+    ),
 }
 
 

@@ -1,8 +1,12 @@
 """vLLM's engine features around a real scheduler, ours or stock, with no model behind them."""
 
 import copy
+import math
+from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
+from unittest import mock
 
 from vllm.config import KVTransferConfig, LoRAConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -13,11 +17,15 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import KVConnectorOutput
-from vllm.v1.request import RequestStatus
+from vllm.v1.request import Request, RequestStatus
 
 from ascend_serving.bench.replica import Replica
+from ascend_serving.bench.run import Outcome
 from ascend_serving.bench.stand_ins import AskedSpeculation
+from ascend_serving.engine.compat.scheduler import ALIGNMENT, LOAD_LIMIT
 from tests.support.harness import Watched
 from tests.support.kv_layers import mamba_layer, window_layer
 
@@ -34,6 +42,10 @@ class Features:
     encoder_cache: int = 0
     max_loras: int = 0
     kv_role: str | None = None
+    offloads: bool = False  # the connector keeps a preempted request's KV, if it is offered
+    # Where vLLM has them: the most loads in flight and in a step, and what chunks are multiples of.
+    load_limits: tuple = (None, None)
+    alignment: int = 1
 
 
 @dataclass(frozen=True)
@@ -44,7 +56,11 @@ class Extras:
     lora: int = 0
     remote_tokens: int = 0
     load_seconds: float | None = None  # None loads them within the step
+    from_prefill_node: bool = False
     ask_again_seconds: float = 0
+    lookup_seconds: float = 0  # from when the connector is first asked
+    turns: tuple = ()  # of a streamed input, after the first: each a pause and its new tokens
+    idles_for: float | None = None  # after its last turn; None if its input is not streamed
     grammar_seconds: float | None = None
     abort_after: float | None = None
     limited: bool = False  # it ends by max_tokens
@@ -59,6 +75,10 @@ def equipped(replica, features):
     cache.num_gpu_blocks = features.blocks or replica.profile.kv_tokens // features.block
     cache.block_size = features.block
     scheduler.max_num_batched_tokens = features.budget or scheduler.max_num_batched_tokens
+    if LOAD_LIMIT.exists:
+        scheduler.max_num_inflight_kv_loads, scheduler.max_async_kv_loads_per_step = (
+            features.load_limits
+        )
     layers = ()
     if features.layers == "window":
         layers = (window_layer(features.block, 2 * features.block),)
@@ -82,8 +102,8 @@ def mtp(drafts):
     """MTP as it presents itself to the scheduler of any version."""
     return SimpleNamespace(
         method="mtp",
-        parallel_drafting=False,
         prefill_skip_draft_verification=False,
+        parallel_drafting=False,
         num_speculative_tokens=drafts,
         num_speculative_tokens_per_batch_size=None,
         max_num_new_slots_for_drafting=0,
@@ -118,17 +138,33 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config, role, kv_cache_config):
         super().__init__(vllm_config, role, kv_cache_config)
         self.loads, self.handed_over, self.preempted = {}, set(), set()
+        self.lookups, self.first_asked, self.fetched_at, self.offloaded = Counter(), {}, {}, {}
+
+    def knows_at(self, request):
+        extras = self.run.extras_of(request)
+        looked_up = self.first_asked.get(request.request_id, -math.inf) + extras.lookup_seconds
+        return max(request.arrival_time + extras.ask_again_seconds, looked_up)
 
     def get_num_new_matched_tokens(self, request, cached):
-        extras = self.run.extras_of(request)
-        if self.run.now < request.arrival_time + extras.ask_again_seconds:
+        extras, request_id = self.run.extras_of(request), request.request_id
+        self.lookups[request_id] += 1
+        self.first_asked.setdefault(request_id, self.run.now)
+        if self.run.now < self.knows_at(request):
             return None, False
-        tokens = 0 if request.num_preemptions else max(0, extras.remote_tokens - cached)
+        kept = 0 if request_id in self.fetched_at else extras.remote_tokens
+        tokens = max(0, min(self.offloaded.get(request_id, kept), request.num_tokens - 1) - cached)
         return tokens, tokens > 0 and extras.load_seconds is not None
 
     def update_state_after_alloc(self, request, blocks, tokens):
+        self.fetched_at.setdefault(request.request_id, self.run.now)
+        self.offloaded.pop(request.request_id, None)
         if tokens and (seconds := self.run.extras_of(request).load_seconds) is not None:
             self.loads[request.request_id] = self.run.now + seconds
+
+    def update_state_before_preempt(self, request, block_ids, computed):
+        if self.run.features.offloads:
+            self.offloaded[request.request_id] = computed
+        return self.run.features.offloads
 
     def build_connector_meta(self, output):
         self.preempted |= output.preempted_req_ids
@@ -167,11 +203,27 @@ class Grammar:
     reasoning_ended = reasoner = reasoning_parser_kwargs = None
 
 
+def _aligned(alignment):
+    """vLLM takes this from a kind of layer that only a real model builds."""
+    build = Scheduler.__init__
+
+    def __init__(self, *args, **kwargs):
+        build(self, *args, **kwargs)
+        self.prefill_chunk_alignment = alignment
+
+    if alignment > 1 and ALIGNMENT.exists:
+        return mock.patch.object(Scheduler, "__init__", __init__)
+    return nullcontext()
+
+
 class Featured(Watched):
-    def __init__(self, workload, replica, features, extras=None, seed=0):
-        super().__init__(workload, replica, seed)
+    def __init__(self, workload, replica, features, extras=None, seed=0, **kwargs):
+        with _aligned(features.alignment):
+            super().__init__(workload, replica, seed, **kwargs)
         self.features, self.extras = features, extras or {}
-        self.aborted = set()
+        self.aborted, self.sent_back, self.ended_at = set(), set(), {}
+        self.turn_waits = {}  # by request, how long each later turn waited for its first token
+        self._events, self._turn_sent, self._on_drained = [], {}, None
         if features.encoder_cache:
             give_encoder(self.scheduler, features.encoder_cache)
         if features.kv_role:
@@ -195,20 +247,61 @@ class Featured(Watched):
         ]
         if extras.lora:
             request.lora_request = LoRARequest(str(extras.lora), extras.lora, "path")
-        if extras.limited:
+        if extras.from_prefill_node:
+            request.kv_transfer_params = {"do_remote_prefill": True}
+        request.resumable = extras.idles_for is not None
+        if extras.limited or request.resumable:
             request.max_tokens = self._outputs[index]
         if extras.grammar_seconds is not None:
             request.structured_output_request = Grammar(self, self.now + extras.grammar_seconds)
             request.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
         return request
 
+    def at(self, when, action):
+        self._events = sorted([*self._events, (when, action)], key=lambda event: event[0])
+
+    def pause(self, seconds):
+        """As `/pause?mode=keep` does."""
+        self.scheduler.set_pause_state(PauseState.PAUSED_ALL)
+        self.at(self.now + seconds, self.resume)
+
+    def drain(self):
+        """As `/pause?mode=wait` does, which then clears the cache."""
+
+        def drained():
+            assert self.scheduler.reset_prefix_cache(reset_running_requests=True)
+            self.resume()
+
+        self.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+        self._on_drained = drained
+
+    def resume(self):
+        self._on_drained = None
+        self.scheduler.set_pause_state(PauseState.UNPAUSED)
+
     def advance(self):
+        while self._events and self._events[0][0] <= self.now:
+            self._events.pop(0)[1]()
         for request in list(self.requests.values()):
             after = self.extras_of(request).abort_after
             if after is not None and self.now > request.arrival_time + after:
                 self.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
                 self.aborted.add(int(request.request_id))
                 del self.requests[request.request_id]
+        self._deliver_arrivals()
+        if not (self._in_flight or self.scheduler.has_requests()):
+            if self._on_drained:
+                self._on_drained()
+                return True
+            due = [when for when, _ in self._events[:1]]
+            if hasattr(self.scheduler, "planner"):
+                refusals, next_refusal = self.scheduler.refuse_at_rest()
+                self._receive(refusals)
+                due.append(next_refusal)
+            arrivals = [record.arrival for record in self.records[self._next_arrival :][:1]]
+            if (when := min(due, default=math.inf)) < min(arrivals, default=math.inf):
+                self.now = max(self.now, when)
+                return True
         return super().advance()
 
     def _give_up(self):
@@ -218,9 +311,9 @@ class Featured(Watched):
             super()._give_up()
 
     def waits_for_input(self):
-        asks_again = any(
-            self.now < request.arrival_time + self.extras_of(request).ask_again_seconds + 0.1
-            for request in self.requests.values()
+        connector = self.scheduler.connector
+        asks_again = connector and any(
+            self.now < connector.knows_at(request) + 0.1 for request in self.requests.values()
         )
         blocked = (RequestStatus.WAITING, RequestStatus.PREEMPTED, RequestStatus.RUNNING)
         return asks_again or any(r.status not in blocked for r in self.scheduler.requests.values())
@@ -231,6 +324,46 @@ class Featured(Watched):
             connector.loads = {i: end for i, end in connector.loads.items() if i not in loaded}
             step.result.kv_connector_output = KVConnectorOutput(finished_recving=loaded)
         super()._finish(step)
+
+    def _receive(self, outputs):
+        before = list(self.requests.values())
+        super()._receive(outputs)
+        for request in before:
+            index = int(request.request_id)
+            sent, written = self._turn_sent.get(index, (0, math.inf))
+            if self.records[index].output_tokens > written:
+                self.turn_waits.setdefault(index, []).append(self.now - sent)
+                del self._turn_sent[index]
+            if request.request_id in self.requests:
+                continue
+            self.ended_at[index] = self.now
+            if request.resumable and not request.is_finished():
+                self._turn_ended(request, index)
+            elif request.status in (RequestStatus.FINISHED_ABORTED, RequestStatus.RUNNING):
+                self.sent_back.add(index)  # it got its last output, though it had not ended
+
+    def _turn_ended(self, request, index):
+        record, extras = self.records[index], self.extras_of(request)
+        self.requests[request.request_id], record.outcome = request, None
+        turns = extras.turns[len(self.turn_waits.get(index, ())) :]
+        history = request.num_tokens - 1  # vLLM drops each turn's last token
+
+        def send():
+            if request.is_finished():
+                return
+            if not turns:
+                self.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+                del self.requests[request.request_id]
+                record.outcome = Outcome.COMPLETED
+                return
+            tokens, params = [index] * turns[0][1], request.sampling_params
+            turn = Request(request.request_id, tokens, params, None, arrival_time=self.now)
+            turn.resumable, turn.max_tokens = True, request.max_tokens
+            self.scheduler.add_request(turn)
+            self._turn_sent[index] = self.now, record.output_tokens
+            assert request.num_tokens == history + len(tokens), "the session lost its history"
+
+        self.at(self.now + (turns[0][0] if turns else extras.idles_for), send)
 
 
 def run_with(features, workload, replica, extras=None):

@@ -43,13 +43,16 @@ def _replica(flags, config, kv_tokens):
     return make_replica(line, profile)
 
 
-def ours(flags="", kv_tokens=310_000, **keys):
+def ours(flags="", kv_tokens=310_000, beside=None, **keys):
+    """`beside` has vllm-ascend's own keys."""
     keys = {"enabled": True, "chunked_prefill_enabled": True, "constraints": "engine"} | keys
-    return _replica(flags, json.dumps({"ascend_scheduler_config": keys}), kv_tokens)
+    return _replica(
+        flags, json.dumps({"ascend_scheduler_config": keys} | (beside or {})), kv_tokens
+    )
 
 
-def stock(flags="", kv_tokens=310_000):
-    return _replica(flags, "{}", kv_tokens)
+def stock(flags="", kv_tokens=310_000, beside=None):
+    return _replica(flags, json.dumps(beside or {}), kv_tokens)
 
 
 def trace(*rows, prefixes=None, **labels):
@@ -99,6 +102,8 @@ class Watched(Simulation):
         assert scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == self._free_at_start
         assert scheduler.get_request_counts() == (0, 0) and not scheduler.requests
         assert not (policy.waiting or policy.prefilling or policy.decoding or policy.backlog.tokens)
+        assert not (policy._loading or policy.landed or policy.sessions or scheduler._last_turns)
+        assert not (scheduler._misses or scheduler._declined_loads)
         assert not (policy._order or policy.quotas._taken or policy.quotas._held)
         assert not (policy._present or policy._lateness._jobs or policy._turns._next)
         assert not any(getattr(scheduler.encoder_cache_manager, "cached", {}).values())

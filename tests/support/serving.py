@@ -69,8 +69,12 @@ def mount(folder, **files):
             link.symlink_to(f"..data/{link.name}")
 
 
-def metric(url, name):
-    lines = httpx.get(f"{url}/metrics", timeout=120).text.splitlines()
+def scrape(url, key="operator"):
+    return httpx.get(f"{url}/metrics", headers={"x-api-key": key}, timeout=120).text
+
+
+def metric(url, name, key="operator"):
+    lines = scrape(url, key).splitlines()
     return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
 
 

@@ -12,7 +12,6 @@ from tests.support.launch_lines import ON, S, T
 
 RECOMPUTE, NESTED = ascend_keys.RECOMPUTE, ascend_keys.SECTION
 SCHEDULERS = {
-    RECOMPUTE: True,
     "decoder_append_prefill_enable": "true",
     "dyntra_lb_config": ON,
     "batch_job_sched_config": ON,
@@ -49,12 +48,13 @@ def test_these_select_no_other_scheduler(other):
     assert launch(SLO | other).policy
 
 
-@pytest.mark.parametrize(
-    ("role", "advice"), [("kv_consumer", "back to the prefill node"), (None, "only on a decode")]
-)
-def test_the_recompute_schedulers_refusal_depends_on_the_node(role, advice):
-    with pytest.raises(LaunchError, match=advice):
-        launch(SLO | {RECOMPUTE: True}, kv_role=role)
+@pytest.mark.parametrize("key", [{RECOMPUTE: True}, {NESTED: {RECOMPUTE: True}}])
+def test_ours_runs_on_the_recompute_scheduler_of_a_decode_node(key):
+    resolved = launch(SLO | key, kv_role="kv_consumer")
+    assert resolved.policy and not resolved.warnings
+    assert launch({T: ON} | key, kv_role="kv_consumer").policy is None
+    with pytest.raises(LaunchError, match="only on a decode"):
+        launch(SLO | key)
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,8 @@ ROUTES = {
         POST /update_weight_version, GET /weight_info, POST /weight_checker,
         POST /shutdown_weight_transfer_engine, POST /inference/v1/abort_requests,
         POST /release_kv_cache_memory, GET /kv_event_sources, POST /checkpoint/prepare,
-        POST /checkpoint/restore, GET /checkpoint/status, GET /v1/ascend_serving/steps""",
+        POST /checkpoint/restore, GET /checkpoint/status, GET /v1/ascend_serving/steps,
+        GET /inference/v1/render_fingerprint""",
 }
 LISTED = {
     tuple(route.split()): audience for audience, text in ROUTES.items() for route in text.split(",")

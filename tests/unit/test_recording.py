@@ -17,7 +17,7 @@ from vllm.v1.engine.output_processor import OutputProcessor
 
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.request_log import VARIABLE, LogLine, check_request_log
-from ascend_serving.engine.inputs.terms import Caller, ServiceTier, cache_salt, decide
+from ascend_serving.engine.inputs.terms import Caller, cache_salt, decide
 from ascend_serving.engine.protocol import refusal_output
 from ascend_serving.scheduler.admission.overload import Refusal
 from ascend_serving.scheduler.settings import Settings
@@ -27,6 +27,7 @@ from ascend_serving.server.accounting.books import Books
 from ascend_serving.server.accounting.keyed_hashes import prefix_hashes
 from ascend_serving.server.accounting.log_writer import LogWriter
 from ascend_serving.server.accounting.metrics import PREFIX
+from ascend_serving.server.auth.access import with_body
 from ascend_serving.server.call import Call, Prompt, current
 from tests.support.monitoring import DEPLOY
 
@@ -176,11 +177,12 @@ def test_under_vllms_own_scheduler_too_keys_keep_the_caches_apart(server, monkey
 
 def test_a_name_that_a_client_chose_is_no_label_and_spoils_no_line(server):
     before = counted("usage_requests", tenant="*", outcome="completed")
-    with server.call(200, Caller("张\n\ud800", session="my secret", tier=ServiceTier.FLEX)):
+    fields = {"user": "张\n\ud800", "prompt_cache_key": "\ud800" * 999, "service_tier": "flex"}
+    with server.call(200, with_body(Caller(), fields, "/v1/completions")):
         server.start("a")
         server.emit("a", 1, FinishReason.STOP)
     ((tenant, session, background),) = server.lines("tenant", "session", "background")
-    assert tenant == "张\ufffd\ufffd" and int(session, 16) and background
+    assert tenant == "张\ufffd?" and int(session, 16) and background
     assert counted("usage_requests", tenant="*", outcome="completed") == before + 1
 
 

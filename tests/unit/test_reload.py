@@ -139,7 +139,7 @@ class Running(logging.Handler):
         watcher.logger.removeHandler(self)
 
     async def says(self, words):
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + 10
         while not (lines := [line for line in self._said if words in line]):
             assert time.monotonic() < deadline, self._said
             await asyncio.sleep(0.01)
@@ -158,7 +158,8 @@ class Running(logging.Handler):
 
 
 @pytest.fixture
-def running(tmp_path, monkeypatch):
+def running(tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, watcher.logger.name)
     monkeypatch.setattr(watcher, "POLL_SECONDS", 0.01)
     monkeypatch.setattr(watcher, "PATIENCE_SECONDS", 0.2)
     monkeypatch.setenv("ASCEND_SERVING_API_KEYS_FILE", str(tmp_path / "keys.yaml"))

@@ -56,14 +56,14 @@ def _hit_limit(request: Any) -> int:
     return 0 if request.skip_reading_prefix_cache else request.num_tokens - 1
 
 
-def find_hit(scheduler: Any, request: Any) -> CacheHit:
+def find_hit(scheduler: Any, request: Any, spare: int = 0) -> CacheHit:
     """Like `get_computed_blocks`, but it leaves the hit-rate statistics alone."""
     manager = scheduler.kv_cache_manager
     if not reads_cache(manager, request):
         return CacheHit([], 0)
     groups, tokens, *stateless = manager.coordinator.find_longest_cache_hit(
         request.block_hashes,
-        _hit_limit(request),
+        _hit_limit(request) - spare,
         **FIND_HIT.only_taken(num_request_tokens=request.num_tokens),
     )
     blocks = [block for group in groups for block in group]
@@ -90,7 +90,7 @@ def holds_state(scheduler: Any) -> list[bool]:
     return [isinstance(manager, MAMBA_MANAGER.get()) for manager in managers]
 
 
-def count_blocks(manager: Any, tokens: int, with_lookahead: int) -> int:
+def count_blocks(manager: Any, tokens: int, with_lookahead: int, computed: int = 0) -> int:
     """The blocks that a new request of this length would take."""
     request_id = object()
     blocks = manager.coordinator.get_num_blocks_to_allocate(
@@ -98,10 +98,10 @@ def count_blocks(manager: Any, tokens: int, with_lookahead: int) -> int:
         num_tokens=with_lookahead,
         new_computed_blocks=manager.empty_kv_cache_blocks.blocks,
         num_encoder_tokens=0,
-        total_computed_tokens=0,
+        total_computed_tokens=computed,
         num_tokens_main_model=tokens,
         apply_admission_cap=True,
-        **COUNT_BLOCKS.only_taken(num_local_computed_tokens=0),
+        **COUNT_BLOCKS.only_taken(num_local_computed_tokens=computed),
     )
     for group in manager.coordinator.single_type_managers:
         group.free(request_id)  # some note each id that they are asked about

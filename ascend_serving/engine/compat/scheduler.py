@@ -1,6 +1,9 @@
 """The private hooks of vLLM's scheduler, under public names."""
 
-from collections.abc import Iterator
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,6 +25,10 @@ PREEMPT = Symbol(
 FREE = Symbol(f"{_BASE}._free_request(self, request, ...)")
 AFTER_SCHEDULE = Symbol(f"{_BASE}._update_after_schedule(self, scheduler_output, ...)")
 WITH_OUTPUT = Symbol(f"{_BASE}._update_request_with_output(self, request, ...)")
+STOPPED = Symbol(f"{_BASE}._handle_stopped_request(self, request)")
+NEXT_TURN = Symbol(f"{_BASE}._update_request_as_session(self, session, update)")
+RESERVED = Symbol(f"{_BASE}._inflight_prefill_reserved_blocks(self)")
+LOAD_LIMIT = Symbol(f"{_BASE}._admits_inflight_kv_load(self)", since="0.35")
 
 # The methods that we call, and the attributes that we use.
 IS_BLOCKED = Symbol(f"{_BASE}._is_blocked_waiting_status(status)")
@@ -29,35 +36,79 @@ UNBLOCK = Symbol(
     f"{_BASE}._handle_blocked_waiting_request(self, request)",
     f"{_BASE}._try_promote_blocked_waiting_request(self, request)",
 )
-SPARE_LOOKAHEAD = Symbol(
+CLIP = Symbol(
+    f"{_BASE}._clip_prefill_chunk_end(self, request, num_computed_tokens, num_new_tokens)",
     f"{_BASE}._reserve_prefill_lookahead(self, request, num_computed_tokens, num_new_tokens)",
-    optional=True,
+    since="0.30",
 )
-CAN_FREE = Symbol(f"{_BASE}._request_blocks_can_be_freed(self, request)", optional=True)
+ALIGNMENT = Symbol(f"{_BASE}.prefill_chunk_alignment", since="0.36")
+NEEDS_DELIVERY = Symbol(f"{_BASE}.requires_kv_delivery", since="0.30")
+CAN_FREE = Symbol(f"{_BASE}._request_blocks_can_be_freed(self, request)", since="0.30")
 SPLITS = Symbol(f"{_BASE}.need_mamba_block_aligned_split")
 WAITING = Symbol(f"{_BASE}.waiting")
 BLOCKED = Symbol(f"{_BASE}.kv_holding_waiting", f"{_BASE}.skipped_waiting")
-LOADS = Symbol(f"{_BASE}.async_kv_waiting", optional=True)
-DEFERRED = Symbol(f"{_BASE}.deferred_waiting", optional=True)
+ABORTED_LOADS = Symbol(f"{_BASE}._aborted_kv_loads", since="0.35")
+_CONFIG = "vllm.config.scheduler:SchedulerConfig"
+MOST_LOADS = Symbol(f"{_CONFIG}.max_num_inflight_kv_loads", since="0.35")
+LOADS_A_STEP = Symbol(f"{_CONFIG}.max_async_kv_loads_per_step", since="0.35")
+IDLE_SESSIONS = Symbol(f"{_BASE}.num_waiting_for_streaming_input")
+PAUSE = Symbol(f"{_BASE}._pause_state")
+DEFERRED = Symbol(f"{_BASE}.deferred_waiting", since="0.35")
 SEATS = Symbol(f"{_BASE}.max_num_active_reqs", f"{_BASE}.max_num_running_reqs")
 ENCODER_CACHE = Symbol(f"{_BASE}.encoder_cache_manager")
 LOOKAHEAD = Symbol(f"{_BASE}.num_lookahead_tokens")
 PREFILL_LOOKAHEAD = Symbol(f"{_BASE}.num_prefill_lookahead", f"{_BASE}.use_eagle")
-TALLY = Symbol(f"{_BASE}.queued_workload_tally", optional=True)
+TALLY = Symbol(f"{_BASE}.queued_workload_tally", since="0.35")
 # vLLM shows in no name where it ends a chunk before an image that it cannot encode. With the first
 # of these it may end one inside a block, and with the second right at the image, drafter or not.
-ENDS_IN_BLOCK = SPARE_LOOKAHEAD
-ENDS_AT_INPUT = Symbol(f"{_BASE}._reject_on_encoder_cache_embed_mismatch", optional=True)
-IN_FLIGHT = Symbol("vllm.v1.request:Request.num_in_flight_tokens", optional=True)
-CADENCE = Symbol(f"{_BASE}.prefill_capacity_bound", optional=True)
+ENDS_IN_BLOCK = CLIP
+ENDS_AT_INPUT = Symbol(f"{_BASE}._reject_on_encoder_cache_embed_mismatch", since="0.35")
+IN_FLIGHT = Symbol("vllm.v1.request:Request.num_in_flight_tokens", since="0.30")
+CADENCE = Symbol(f"{_BASE}.prefill_capacity_bound", since="0.30")
+_CORE = "vllm.v1.engine.core:EngineCoreProc"
+BEFORE_REST = Symbol(f"{_CORE}._notify_idle_state_callbacks(self)")
+INPUTS, OUTPUTS = Symbol(f"{_CORE}.input_queue"), Symbol(f"{_CORE}.output_queue")
+WAKE_UP = Symbol("vllm.v1.engine:EngineCoreRequestType.WAKEUP")
+# A prefill node frees a prompt's blocks after this many seconds, and tells nobody.
+BLOCKS_KEPT = Symbol("vllm.envs:VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT")
+
+# A connector may gain a prompt that it lacked, so its miss is trusted only this long.
+_MISS_SECONDS = 2.0
+
+
+def serve_at_rest(serve: Callable[[Any], tuple[dict[int, Any], float]]) -> None:
+    """An engine with no step to take sleeps until a message comes. Before that, call `serve`.
+
+    It gets the scheduler, and returns outputs to send and the time at which to call it again.
+    """
+    timers: dict[float, threading.Timer] = {}
+
+    def before_rest(original: Any, core: Any) -> None:
+        original(core)
+        outputs, when = serve(core.scheduler)
+        for batch in outputs.items():
+            core.output_queue.put_nowait(batch)
+        if when < math.inf and when not in timers:
+            while timers:
+                timers.popitem()[1].cancel()
+            seconds, message = when - time.monotonic() + 0.001, (WAKE_UP.get(), None)
+            timer = timers[when] = threading.Timer(seconds, core.input_queue.put, [message])
+            timer.daemon = True
+            timer.start()
+
+    BEFORE_REST.wrap(before_rest)
 
 
 def hooked_scheduler() -> Any:
     """A function, because vllm-ascend rebinds the base class while plugins load."""
     from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+    from vllm.v1.core.sched.interface import PauseState
     from vllm.v1.core.sched.request_queue import FCFSRequestQueue
+    from vllm.v1.request import RequestStatus
 
     class HookedScheduler(AsyncScheduler):
+        may_displace = True
+
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
             self.aligns_to_blocks: bool = self.need_mamba_block_aligned_split  # type: ignore[has-type]
@@ -65,6 +116,8 @@ def hooked_scheduler() -> Any:
             self.seats: int = getattr(self, SEATS.name)
             # The tokens past a chunk's end that a draft model reads.
             self.prefill_lookahead = int(getattr(self, PREFILL_LOOKAHEAD.name))
+            # Some models' kernels take a prompt only in multiples of this.
+            self.chunk_alignment: int = self.prefill_chunk_alignment if ALIGNMENT.exists else 1
             # The requests that wait for a grammar, remote KV or more input.
             self.blocked: Any = getattr(self, BLOCKED.name)
             self._deferred: set[Any] = self.deferred_waiting if DEFERRED.exists else set()
@@ -78,7 +131,13 @@ def hooked_scheduler() -> Any:
             self.default_grant: int | None = None
             self._displaced: set[str] = set()
             self._last_displaced: list[Any] = []
+            # By request, the tokens that the turn which ended in this step wrote.
+            self._ended_turns: dict[Any, int] = {}
+            self.connector_works_ahead = False  # until it is seen to
             self._connector_answers: dict[tuple[str, int], tuple[int | None, bool]] = {}
+            self._misses: dict[str, tuple[int, float]] = {}  # past how many tokens, and when
+            self._offered_loads: list[Any] = []
+            self._declined_loads: set[str] = set()
             if self.connector is not None:
                 self._wrap_connector(self.connector)
 
@@ -94,24 +153,38 @@ def hooked_scheduler() -> Any:
             def get_num_new_matched_tokens(request: Any, cached: int, **kwargs: Any) -> Any:
                 # The policy asks first. vLLM gets the same answer, so that a step asks only once.
                 key = request.request_id, cached
+                missed_at, when = self._misses.get(request.request_id, (None, 0.0))
+                # A hit cannot be kept like this, since the connector may evict it.
+                if missed_at == cached and time.monotonic() - when < _MISS_SECONDS:
+                    self._connector_answers[key] = 0, False
                 if key not in self._connector_answers:
+                    self._misses.pop(request.request_id, None)
                     self._connector_answers[key] = match(request, cached, **kwargs)
-                # vllm-ascend would take the hook's 0 tokens for a load as a refusal.
-                loads = self._connector_answers[key][1]
-                self.need_mamba_block_aligned_split = self.aligns_to_blocks or not loads
-                return self._connector_answers[key]
+                    if self._connector_answers[key][0] == 0:
+                        self._misses[request.request_id] = cached, time.monotonic()
+                tokens, loads = self._connector_answers[key]
+                self.connector_works_ahead |= tokens is None or loads
+                # An older vllm-ascend would take the hook's 0 tokens for a load as a refusal.
+                skips_hook = loads and not (self.aligns_to_blocks or LOAD_LIMIT.exists)
+                self.need_mamba_block_aligned_split = not skips_hook
+                return tokens, loads
 
-            def update_state_after_alloc(*args: Any, **kwargs: Any) -> Any:
+            def update_state_after_alloc(request: Any, *args: Any, **kwargs: Any) -> Any:
                 self.need_mamba_block_aligned_split = True
-                return update(*args, **kwargs)
+                self._forget_answers(request)
+                return update(request, *args, **kwargs)
 
             connector.update_state_after_alloc = update_state_after_alloc
             connector.build_connector_meta = build_connector_meta
             connector.get_num_new_matched_tokens = get_num_new_matched_tokens
 
-        def ask_connector(self, request: Any, cached: int) -> tuple[int | None, bool]:
+        def _forget_answers(self, request: Any) -> None:
+            self._misses.pop(request.request_id, None)
+            self._declined_loads.discard(request.request_id)
+
+        def ask_connector(self, request: Any, cached: int) -> tuple[int, bool] | None:
             """The tokens that it has beyond `cached`, and whether they load in the background."""
-            if self.connector is None:
+            if request.request_id in self._declined_loads:
                 return 0, False
             tail = cached % self.block_size  # a connector is asked from the last whole block
             tokens, in_background = self.connector.get_num_new_matched_tokens(
@@ -119,8 +192,23 @@ def hooked_scheduler() -> Any:
             )
             self.need_mamba_block_aligned_split = True
             if tokens is None:
-                return None, False
+                return None
             return max(0, tokens - tail), in_background and tokens > tail
+
+        def takes_load(self, in_hand: int, in_step: int) -> bool:
+            if not LOAD_LIMIT.exists:
+                return True
+            config, begun = self.scheduler_config, in_hand + len(self._aborted_kv_loads)
+            most, each_step = config.max_num_inflight_kv_loads, config.max_async_kv_loads_per_step
+            return begun < (most or math.inf) and in_step < (each_step or math.inf)
+
+        # The policy keeps these two. A load that vLLM refused would stop everyone offered after it.
+
+        def _admits_inflight_kv_load(self) -> bool:
+            return True
+
+        def _inflight_prefill_reserved_blocks(self) -> int:
+            return 0
 
         def on_freed(self, request: Any) -> None:
             raise NotImplementedError
@@ -143,19 +231,30 @@ def hooked_scheduler() -> Any:
         @contextmanager
         def offering(self, loads: list[Any], prompts: list[Any]) -> Iterator[list[Any]]:
             """vLLM sees only these as waiting. The list gets what it has left, or preempted."""
-            queues = {"waiting": [*loads, *prompts], BLOCKED.name: []}
-            if LOADS.exists:  # from there, a limit on loads holds up nobody else
-                queues |= {"waiting": prompts, LOADS.name: loads}
-            own = {name: getattr(self, name) for name in queues}
-            for name, requests in queues.items():
-                setattr(self, name, FCFSRequestQueue(requests))
+            resumed = [request for request in prompts if request.num_computed_tokens]
+            new = [request for request in prompts if not request.num_computed_tokens]
+            queues = {
+                # vllm-ascend's copies of `schedule()` read no queue of loads.
+                "waiting": FCFSRequestQueue([*resumed, *loads, *new]),
+                BLOCKED.name: FCFSRequestQueue(),
+            }
+            # The policy has counted the seats, and admits nobody new while the engine drains.
+            is_full = len(self.running) + len(resumed) >= self.seats
+            drains = self.pause_state == PauseState.PAUSED_NEW
+            lent = queues | {
+                SEATS.name: self.seats + bool(loads and is_full),
+                IDLE_SESSIONS.name: 0,
+                PAUSE.name: PauseState.UNPAUSED if drains else self.pause_state,
+                "_offered_loads": loads,
+            }
+            own = {name: getattr(self, name) for name in lent}
+            self.__dict__.update(lent)
             left: list[Any] = []
             try:
                 yield left
             finally:
-                for name, queue in own.items():
-                    left += getattr(self, name)
-                    setattr(self, name, queue)
+                left += [request for name in queues for request in getattr(self, name)]
+                self.__dict__.update(own)
 
         def defers_prefill(self, throttle_prefills: bool = False, *_: Any, **__: Any) -> bool:
             """Whether `schedule()`, given these, keeps this step for decodes alone."""
@@ -171,13 +270,26 @@ def hooked_scheduler() -> Any:
                 self.prefill_capacity_bound = lifted
 
         def displace(self, request: Any, now: float) -> None:
-            """Preempt a request ahead of `schedule()`, whose output will report it."""
-            self.running.remove(request)
+            """Take what a request holds, ahead of `schedule()`, whose output will report it."""
             self._displaced.add(request.request_id)
+            self.release(request)
+            drops = NEEDS_DELIVERY.exists and self.requires_kv_delivery
+            status, preemptions = request.status, request.num_preemptions
+            request.status = RequestStatus.RUNNING
+            with self.offering([], []):
+                self._preempt_request(request, now, **PREEMPT.only_taken(drop_stale_output=drops))
+            if status != RequestStatus.RUNNING:  # the worker must still get it as a new request
+                request.status, request.num_preemptions = status, preemptions
+            if status != RequestStatus.WAITING_FOR_STREAMING_REQ:
+                self.waiting.add_request(request)
+
+        def release(self, request: Any) -> None:
+            """Take a request whose blocks are about to be freed out of its queue."""
+            if request.status == RequestStatus.RUNNING:
+                self.running.remove(request)
+            self.waiting.remove_requests([request])
             if CAN_FREE.exists:
                 self._last_displaced.append(request)
-            drops = getattr(self, "requires_kv_delivery", False)
-            self._preempt_request(request, now, **PREEMPT.only_taken(drop_stale_output=drops))
 
         def awaits_displaced_blocks(self) -> bool:
             """On a KV consumer, a request's blocks are freed only when its last step has ended."""
@@ -199,8 +311,8 @@ def hooked_scheduler() -> Any:
             if self.aligns_to_blocks:
                 cached = position - request.num_computed_tokens
                 tokens = super()._mamba_block_aligned_split(request, tokens, cached)
-            if self.prefill_lookahead > 1 and SPARE_LOOKAHEAD.exists:
-                return self._reserve_prefill_lookahead(request, position, min(tokens, reach))
+            if CLIP.exists:
+                return getattr(self, CLIP.name)(request, position, min(tokens, reach))
             return min(tokens, reach)
 
         def _awaits_own_state(self, request: Any, tokens: int) -> bool:
@@ -212,6 +324,8 @@ def hooked_scheduler() -> Any:
 
         def _granted(self, request: Any, position: int, tokens: int) -> int:
             grant = self.grants.get(request.request_id, self.default_grant)
+            if tokens and request in self._offered_loads:  # vLLM would rather compute it
+                self._declined_loads.add(request.request_id)
             if grant and self._awaits_own_state(request, grant):
                 return 0
             # vLLM pads a prompt's last token to the width of a decode, to stay in the graph.
@@ -239,7 +353,31 @@ def hooked_scheduler() -> Any:
                 return min(granted, split(request, tokens, *cached, **kwargs))
             return split(request, granted, *cached, **kwargs)
 
+        def _handle_stopped_request(self, request: Any) -> bool:
+            if request.resumable:
+                self._ended_turns[request] = request.num_output_tokens
+            return super()._handle_stopped_request(request)
+
+        def _update_request_as_session(self, session: Any, update: Any) -> Any:
+            if session.num_computed_tokens:
+                return super()._update_request_as_session(session, update)
+            # It has lost its blocks, and an older vLLM keeps only the tokens that are computed.
+            session.num_computed_tokens = session.num_tokens - 1
+            updated = super()._update_request_as_session(session, update)
+            session.num_computed_tokens = session.num_preemptions = 0
+            return updated
+
+        def take_ended_turns(self) -> Iterator[tuple[Any, int]]:
+            """Each session that goes on, with its turn's length. It is queued once that is read."""
+            turns, self._ended_turns = self._ended_turns, {}
+            for request, tokens in turns.items():
+                if not request.is_finished():
+                    yield request, tokens
+                    self._enqueue_waiting_request(request)
+
         def _enqueue_waiting_request(self, request: Any) -> None:
+            if request in self._ended_turns:
+                return
             if not self._is_blocked_waiting_status(request.status):
                 self.waiting.add_request(request)
                 return
@@ -253,6 +391,7 @@ def hooked_scheduler() -> Any:
 
         def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
             self.on_freed(request)
+            self._forget_answers(request)
             return super()._free_request(request, *args, **kwargs)
 
         def _update_after_schedule(self, output: Any, *args: Any, **kwargs: Any) -> Any:

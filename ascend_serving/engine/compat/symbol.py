@@ -31,11 +31,9 @@ class Symbol:
         since: str | None = None,
         before: str | None = None,
         with_package: str | None = None,
-        optional: bool = False,
     ) -> None:
         self._texts = spellings
         self._since, self._before, self._package = since, before, with_package
-        self._optional = optional
 
     @functools.cached_property
     def _spellings(self) -> "list[_Spelling]":
@@ -44,8 +42,7 @@ class Symbol:
 
     def _is_required(self) -> bool:
         return (
-            not self._optional
-            and (self._since is None or not is_before(self._since))
+            (self._since is None or not is_before(self._since))
             and (self._before is None or is_before(self._before))
             and (self._package is None or find_spec(self._package) is not None)
         )

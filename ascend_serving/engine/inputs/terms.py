@@ -39,7 +39,8 @@ def as_name(value: Any) -> str | None:
     """A client's text as the name of a tenant or a session."""
     if not isinstance(value, str) or not value:
         return None
-    return value if len(value) <= MAX_NAME else hashlib.sha256(value.encode()).hexdigest()
+    data = value.encode(errors="replace")  # JSON can spell half a character
+    return data.decode() if len(value) <= MAX_NAME else hashlib.sha256(data).hexdigest()
 
 
 def decide(

@@ -26,7 +26,7 @@ from ascend_serving.config.notices import stray_keys
 from ascend_serving.config.request_log import check_request_log, request_log_path
 from ascend_serving.config.schema import SCHEDULER, is_ours
 from ascend_serving.config.source import read_additional_config, read_data
-from ascend_serving.engine.compat import ascend, check, hub, server, versions
+from ascend_serving.engine.compat import ascend, ascend_recompute, check, hub, server, versions
 from ascend_serving.engine.compat import launch as compat
 from ascend_serving.engine.plugin import cpu_platform
 from ascend_serving.errors import UserError
@@ -49,6 +49,7 @@ def install() -> None:
     compat.LOAD_CONFIG_FILE.wrap(_load_config_file)
     compat.FROM_CLI_ARGS.wrap(_from_cli_args)
     compat.CREATE_ENGINE_CONFIG.wrap(_create_engine_config)
+    ascend_recompute.install()
     # A plain launch must start on any vLLM. The check refuses one that needs what is missing.
     with contextlib.suppress(ImportError):
         _hook_requests_and_workers()

@@ -4,19 +4,22 @@ Each step: ask the policy for a plan, offer vLLM the admitted requests and their
 its own `schedule()` build the step, and tell the policy what came of it.
 """
 
+import math
 import time
 from collections import Counter
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
 from vllm.logger import init_logger
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.request import Request, RequestStatus
 
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.engine.compat import drafts
-from ascend_serving.engine.compat.scheduler import hooked_scheduler
+from ascend_serving.engine.compat.scheduler import hooked_scheduler, serve_at_rest
 from ascend_serving.engine.kv.cache import make_cache
 from ascend_serving.engine.kv.pins import Pins
 from ascend_serving.engine.launch.resolved import keeps_tenants_apart, launch_of
@@ -38,6 +41,7 @@ HookedScheduler: Any = hooked_scheduler()
 status.install()
 control.install()
 exchange.install()
+serve_at_rest(lambda s: s.refuse_at_rest() if hasattr(s, "planner") else ({}, math.inf))
 _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 
 
@@ -71,6 +75,8 @@ class AscendScheduler(HookedScheduler):
         self.waiting: Any = WaitingQueue(self._on_waiting, self.tally)
         self.rejected: Counter[str] = Counter()
         self._jobs: dict[str, Job] = {}
+        self._last_turns: dict[str, Job] = {}  # of the sessions that wait for more input
+        self._refused_at_rest: set[str] = set()
         self._warm_up: Request | None = None
         self._last_scheduled = time.monotonic()
 
@@ -84,19 +90,40 @@ class AscendScheduler(HookedScheduler):
             self.add_request(request)
         return super().has_requests()
 
-    def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
+    def refuse_at_rest(self) -> tuple[dict[int, EngineCoreOutputs], float]:
+        """The refusals that are due while the engine is paused, and when the next will be."""
+        outputs: dict[int, EngineCoreOutputs] = {}
+        self._shed(outputs, time.monotonic())
+        if outputs:  # vLLM would take an empty step to tell the worker, which decodes would skip
+            self._refused_at_rest |= self.finished_req_ids
+            self.finished_req_ids.clear()
+        return outputs, self.planner.backlog.next_expiry
+
+    def get_num_unfinished_requests(self) -> int:
+        if self.pause_state == PauseState.PAUSED_NEW:  # what must drain
+            return len(self.running) + self.planner.fetches()
+        return super().get_num_unfinished_requests()
+
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, *args: Any, **kwargs: Any
+    ) -> bool:
         self.pins.release()
-        if reset := super().reset_prefix_cache(*args, **kwargs):
+        if reset_running_requests:  # vLLM would preempt only those that run
+            self._unblock()
+            self._displace([*self.planner.landed, *self.planner.sessions], time.monotonic())
+        if reset := super().reset_prefix_cache(reset_running_requests, *args, **kwargs):
             self.cache.was_reset()
         return reset
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         now = self._last_scheduled = time.monotonic()
-        for request in self.take_unblocked():
-            self.waiting.add_request(request)
+        while self._refused_at_rest:
+            self.finished_req_ids.add(self._refused_at_rest.pop())
+        self._unblock()
         # Under `--prefill-schedule-interval`, all ranks prefill in the same steps.
         defers = self.defers_prefill(*args, **kwargs)
-        plan = self.planner.plan(now, prefill=not (defers or self.awaits_displaced_blocks()))
+        stands_still = self.pause_state == PauseState.PAUSED_ALL or self.awaits_displaced_blocks()
+        plan = self.planner.plan(now, prefill=not (defers or stands_still))
         self._make_room(plan, now)
         if self.awaits_displaced_blocks():  # a grant would be refused, and the room go to others
             plan = self.planner.plan(now, prefill=False)
@@ -113,9 +140,18 @@ class AscendScheduler(HookedScheduler):
             self.lift_cadence(output.total_num_scheduled_tokens >= self.max_num_scheduled_tokens)
         return output
 
-    def _make_room(self, plan: Plan, now: float) -> None:
-        for job in plan.displaced:
+    def _unblock(self) -> None:
+        for request in self.take_unblocked():
+            self.waiting.add_request(request)
+
+    def _displace(self, jobs: Iterable[Job], now: float) -> None:
+        for job in jobs:
             self.displace(self.requests[job.id], now)
+            if job.id in self._last_turns:
+                self.planner.withdrawn(job)
+
+    def _make_room(self, plan: Plan, now: float) -> None:
+        self._displace(plan.displaced, now)
         self.cache.will_run(chain(plan.grants, self.planner.prefilling, self.planner.decoding))
         # If memory runs out in this step, vLLM preempts from the end of `running`.
         if (
@@ -127,9 +163,7 @@ class AscendScheduler(HookedScheduler):
             )
 
     def _schedule_within(self, plan: Plan, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        self.grants = {job.id: 0 for job in chain(self.planner.prefilling, plan.paused)}
-        # vLLM may decide against a load, and the prompt must then go on all the same.
-        self.grants.update((job.id, self.block_size) for job in plan.loads)
+        self.grants = {job.id: 0 for job in chain(self.planner.prefilling, plan.paused, plan.loads)}
         self.grants.update((job.id, tokens) for job, tokens in plan.grants.items())
         self.default_grant = None if plan.decodes else 0
 
@@ -150,19 +184,31 @@ class AscendScheduler(HookedScheduler):
                 self.waiting.add_request(request)
         return output
 
-    def _on_waiting(self, request: Request) -> None:
-        job = self._jobs.get(request.request_id)
-        if job is None:
-            self.requests[request.request_id] = request  # vLLM enqueues first, but we look it up
-            terms = terms_of(request, self.planner.settings)
-            job = self._jobs[request.request_id] = make_job(
-                request, terms, self.planner.settings, self._arrival(request), self._engine
-            )
-            job.warm_up = request is self._warm_up
+    def add_request(self, request: Request) -> None:
+        super().add_request(request)
+        is_new = self.requests.get(request.request_id) is request
+        if is_new and request.request_id not in self._jobs:  # its grammar is being compiled
+            self._arrive(request, ready=False)
+
+    def _arrive(self, request: Request, ready: bool = True) -> None:
+        self.requests[request.request_id] = request  # vLLM enqueues first, but we look it up
+        terms = terms_of(request, self.planner.settings)
+        job = self._jobs[request.request_id] = make_job(
+            request, terms, self.planner.settings, self._arrival(request), self._engine
+        )
+        job.warm_up = request is self._warm_up
+        if last_turn := self._last_turns.pop(request.request_id, None):
+            self.planner.withdrawn(last_turn)
+            _refresh(job, request)
+        else:
             if keeps_tenants_apart(self.vllm_config):
                 self.pins.keep_apart(request, job.tenant)
             self.cache.arrived(request, job.tenant, session=terms.session is not None)
-            self.planner.arrived(job)
+        self.planner.arrived(job, ready)
+
+    def _on_waiting(self, request: Request) -> None:
+        if (job := self._jobs.get(request.request_id)) is None:
+            self._arrive(request)
             return
         _refresh(job, request)
         if job.admitted and not job.computed:
@@ -197,12 +243,15 @@ class AscendScheduler(HookedScheduler):
                 if job.first_token_at is None:
                     job.first_token_at = now
                 _refresh(job, self.requests[job.id])
-                if job in self.planner.waiting:  # preempted with this token in flight
+                # It was preempted with this token in flight.
+                if job in self.planner.waiting and not (job.admitted or output.finished):
                     self.planner.returned(job)
-        for request in self.blocked:
-            job = jobs.get(request.request_id)
-            if job and request.status == RequestStatus.WAITING_FOR_STREAMING_REQ:
-                self.planner.withdrawn(job)
+        for request, tokens in self.take_ended_turns():
+            if job := jobs.pop(request.request_id, None):
+                self.planner.completed(job, tokens, now)
+                self._last_turns[job.id] = job
+                if request.num_computed_tokens:
+                    self.planner.idles(job)
 
     def _count_accepted(
         self, drafted: dict[str, list[int]], outputs: dict[int, EngineCoreOutputs]
@@ -229,6 +278,8 @@ class AscendScheduler(HookedScheduler):
     def on_freed(self, request: Request) -> None:
         self.pins.ended(request)
         self.cache.releasing(request, finished=True)
+        if last_turn := self._last_turns.pop(request.request_id, None):
+            self.planner.withdrawn(last_turn)
         if request.status in _COMPLETED:
             self.score(request)
         elif job := self._jobs.pop(request.request_id, None):

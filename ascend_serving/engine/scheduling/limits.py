@@ -7,6 +7,7 @@ from typing import Any
 
 from ascend_serving.engine.compat import kv
 from ascend_serving.engine.compat.drafts import draft_lengths
+from ascend_serving.engine.compat.scheduler import BLOCKS_KEPT
 from ascend_serving.scheduler.settings import Engine
 
 _LENGTHS_KEPT = 1 << 16
@@ -19,15 +20,30 @@ def describe_engine(scheduler: Any, pinned_blocks: int) -> Engine:
         seats=scheduler.seats,
         step_tokens=_step_tokens(scheduler),
         max_length=scheduler.max_model_len,
-        total_blocks=scheduler.kv_cache_manager.block_pool.get_num_free_blocks() - pinned_blocks,
+        total_blocks=_usable_blocks(scheduler.kv_cache_manager) - pinned_blocks,
         blocks_for=_block_counter(scheduler),
         draft_lengths=draft_lengths(scheduler),
         graph_sizes=tuple(config.compilation_config.cudagraph_capture_sizes or ()),
         max_loras=config.lora_config.max_loras if config.lora_config else math.inf,
-        min_chunk=scheduler.cache_config.block_size if scheduler.aligns_to_blocks else 1,
-        preempts=transfer is None or transfer.kv_role != "kv_producer",
+        min_chunk=_min_chunk(scheduler),
+        preempts=scheduler.may_displace and (transfer is None or transfer.kv_role != "kv_producer"),
         decode_node=transfer is not None and transfer.kv_role == "kv_consumer",
+        has_connector=scheduler.connector is not None,
+        # The prefill node's clock starts before ours, and the copy takes time too.
+        fetch_within=BLOCKS_KEPT.get() / 2,
     )
+
+
+def _usable_blocks(manager: Any) -> int:
+    """vllm-ascend 0.23 lets a model with states go on only while a block is free besides."""
+    spare = kv.count_blocks(manager, 2, 2, computed=1) - kv.count_blocks(manager, 2, 2)
+    return manager.block_pool.get_num_free_blocks() - max(0, spare)
+
+
+def _min_chunk(scheduler: Any) -> int:
+    block = scheduler.cache_config.block_size if scheduler.aligns_to_blocks else 1
+    # An aligned chunk never leaves a single token, so the last may be longer by one.
+    return max(block, scheduler.chunk_alignment) + (scheduler.chunk_alignment > 1)
 
 
 def _step_tokens(scheduler: Any) -> int:

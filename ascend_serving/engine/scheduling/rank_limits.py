@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ascend_serving.engine.compat.recording import add_engine_method
-from ascend_serving.engine.protocol import LIST_QUEUE, SHARE_LIMITS, Load, QueuedRequest
+from ascend_serving.engine.protocol import LIST_QUEUE, SHARE_LIMITS, Orders, QueuedRequest
 from ascend_serving.scheduler.admission.overload import Refusal
 from ascend_serving.scheduler.job import Job
 from ascend_serving.scheduler.policy import Policy
@@ -20,17 +20,17 @@ def install() -> None:
     add_engine_method(LIST_QUEUE, _list_queue)
 
 
-def _exchange(core: Any, ranks: int, places: dict[str, int], refusals: dict[str, str]) -> Any:
+def _exchange(core: Any, ranks: int, orders: list[Any]) -> Any:
+    places, recalled, refusals = Orders(*orders)
     policy: Policy = core.scheduler.planner
-    policy.quotas.grant(ranks, places)
+    policy.quotas.grant(ranks, places, recalled)
     if refusals:  # one that has started since it was listed is left alone
         for job in [job for job in _queued(policy) if job.id in refusals]:
             policy.refuse(job, Refusal(refusals[job.id]))
     lengths = {tenant: len(jobs) for tenant, jobs in policy.backlog.by_tenant.items()}
     limited = {t: n for t, n in lengths.items() if policy.settings.tenant(t).max_queued < math.inf}
-    return tuple(
-        Load(policy.quotas.places(), sum(lengths.values()), policy.backlog.tokens, limited)
-    )
+    held = {name: tuple(each) for name, each in policy.quotas.places(time.monotonic()).items()}
+    return held, sum(lengths.values()), policy.backlog.tokens, limited
 
 
 def _list_queue(core: Any) -> Any:

@@ -1,5 +1,6 @@
 """vLLM's objects as the policy's plain data."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -39,6 +40,7 @@ def make_job(request: Any, terms: Terms, settings: Settings, arrival: float, eng
         tenant=tenant,
         urgency=BACKGROUND if terms.background else urgency,
         remote=engine.decode_node and remote,
+        fetch_by=arrival + engine.fetch_within if remote else math.inf,
         call=call,
         call_size=call_size,
     )

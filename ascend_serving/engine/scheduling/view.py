@@ -4,11 +4,12 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
 from ascend_serving.engine.compat import kv
 from ascend_serving.engine.kv.cache import MARK_TOKENS, KvCache
-from ascend_serving.scheduler.admission.engine import Remote
+from ascend_serving.scheduler.admission.engine import Fetch
 from ascend_serving.scheduler.job import Job
 
 
@@ -29,7 +30,8 @@ class View:
 
     def lookup(self, job: Job) -> int:
         request = self._requests[job.id]
-        blocks, job.cached, job.shared_prefix = kv.find_hit(self._scheduler, request)
+        spare = self._scheduler.chunk_alignment > 1  # an aligned prompt never ends on one token
+        blocks, job.cached, job.shared_prefix = kv.find_hit(self._scheduler, request, spare)
         self._cache.wants(job.id, blocks)
         return sum([block.ref_cnt > 0 for block in blocks])
 
@@ -47,19 +49,25 @@ class View:
 
     def freed_by(self, job: Job) -> int | None:
         request = self._requests[job.id]
-        if request.status != RequestStatus.RUNNING or job.generated >= request.max_tokens:
+        if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+            return None
+        if request.status == RequestStatus.RUNNING and job.generated >= request.max_tokens:
             return None  # with its last token in flight, it is about to free all that it holds
         groups = self._manager.get_blocks(job.id).blocks
         return sum([block.ref_cnt == 1 and not block.is_null for g in groups for block in g])
 
-    def ask_connector(self, job: Job) -> Remote:
-        tokens, in_background = self._scheduler.ask_connector(self._requests[job.id], job.cached)
-        if tokens is None:
-            return Remote.ASK_AGAIN
-        if in_background:
-            return Remote.LOADS
-        job.cached += tokens
-        return Remote.READY
+    def is_paused(self) -> bool:
+        return self._scheduler.pause_state != PauseState.UNPAUSED
+
+    def ask_connector(self, job: Job) -> Fetch | None:
+        answer = self._scheduler.ask_connector(self._requests[job.id], job.cached)
+        return answer and Fetch(*answer)
+
+    def connector_works_ahead(self) -> bool:
+        return self._scheduler.connector_works_ahead
+
+    def takes_load(self, in_hand: int, in_step: int) -> bool:
+        return self._scheduler.takes_load(in_hand, in_step)
 
     def needs_encoder(self, job: Job) -> bool:
         return self._requests[job.id].has_encoder_inputs

@@ -42,14 +42,16 @@ class Books:
             "log_version": VERSION,
             "tenant": _printable(call.tenant),
             "status": call.status,
+            "outcome": outcome,
+            "refusal": refusal,
         }
         sign = 1 if policy and policy.higher_first else -1
-        lines = [
+        lines: list[dict[str, Any]] = [
             _fields(prompt, choice, sign) | {"choice": number, "usage": usage}
             for prompt, number, choice, usage in call.lines()
         ]
         for fields in lines or [{"timestamp": _unix_ms(call.arrival), "id": _printable(call.id)}]:
-            line = LogLine.model_construct(**common | fields, outcome=outcome, refusal=refusal)
+            line = LogLine.model_construct(**common | fields)
             self.log.write(line.model_dump_json().encode() + b"\n")
 
 
