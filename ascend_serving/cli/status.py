@@ -32,6 +32,7 @@ MEANINGS = {
     "held": "prompts wait a moment, to share a step's fixed cost or for the decodes to get ahead",
     "encoder_cache": "other requests' images fill the encoder's cache; raise chunk_size",
     "input": "it waits for its grammar, its KV from elsewhere, or more input",
+    "paused": "the operator has paused the engine",
     "background": "it is background work, and gets only what the others leave",
 }
 

@@ -114,6 +114,14 @@ def from_response(status: int, body: bytes) -> Failure:
         return Failure(status, HTTPStatus(status).phrase)
 
 
+def from_event(event: bytes) -> Failure | None:
+    """A route may fail by itself in mid-stream, as when a tool call does not parse."""
+    if not event.startswith((b'data: {"error":', b"event: error\n")):
+        return None
+    error = json.loads(event.partition(b"data: ")[2].splitlines()[0]).get("error", {})
+    return Failure(error.get("code") or INTERNAL[0], error.get("message", INTERNAL[1]))
+
+
 def as_failure(error: BaseException) -> Failure:
     if isinstance(error, Failure):
         return error

@@ -115,6 +115,7 @@ def _beam_search(
 ) -> AsyncIterator[Any]:
     """Each step sends the prompt again for each beam, but the client asked for one prompt."""
     call = current.get()
+    request_id += f"-{len(call.prompts)}"  # vLLM gives all of a call's searches one id
     search = call.beam_searches[request_id] = _add(call, request_id, prompt, params, more)
     search.width = params.beam_width
 

@@ -15,7 +15,7 @@ from starlette.websockets import WebSocketClose
 
 from ascend_serving.server.auth.audience import route_path
 from ascend_serving.server.call import Call
-from ascend_serving.server.failures import ANTHROPIC, INTERNAL, Failure, from_response
+from ascend_serving.server.failures import ANTHROPIC, INTERNAL, Failure, from_event, from_response
 
 
 class Reply:
@@ -57,6 +57,8 @@ class Reply:
             return
         if self._start["status"] >= HTTPStatus.BAD_REQUEST and self._path in ANTHROPIC:
             self._call.fail(from_response(self._start["status"], message["body"]))
+        elif failure := from_event(message.get("body", b"")):
+            self._call.fail(failure)
         if self._call.failure is None:
             await self._write(message)
 

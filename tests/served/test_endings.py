@@ -142,7 +142,8 @@ LASTING = [way for way in WAYS if way.route not in (beams, scores)]
 def status_of(error):
     """The HTTP status, or in a stream that had begun, the one in its error event."""
     assert isinstance(error.body, dict), repr(error)  # not a timeout or a broken connection
-    return error.body.get("error", error.body)["code"]
+    body = error.body.get("error", error.body)
+    return body.get("code") or {"rate_limit_error": 429, "overloaded_error": 503}[body["type"]]
 
 
 @pytest.fixture(scope="module")
@@ -275,6 +276,12 @@ class TestOneServer:
             assert 60 * (used - 1) < int(reply.headers["Retry-After"]) <= 60 * used, way
             assert reply.headers["x-ratelimit-remaining-tokens"] == "0"
         assert "x-ratelimit-limit-tokens" not in http.get(f"{root(client)}/v1/models").headers
+
+    def test_anthropics_user_id_names_the_tenant(self, client):
+        body = {"model": "tiny", "messages": said("Hi"), "max_tokens": 9}
+        body["metadata"] = {"user_id": "frugal"}
+        replies = [http.post(f"{root(client)}/v1/messages", json=body) for _ in range(2)]
+        assert "tokens_per_minute" in replies[1].json()["error"]["message"]
 
     @pytest.mark.skipif(not vllm_has("max_num_queued_reqs"), reason="new in vLLM 0.30")
     def test_vllms_own_queue_limit_is_its_503_with_a_time_to_retry(self, client):

@@ -119,10 +119,10 @@ def test_prefixes_that_came_back_are_learned_and_kept():
 class Pinning(Watched):
     """The engine's own request for a pin has no record in the trace."""
 
-    def __init__(self, workload, tokens, monkeypatch):
-        replica = ours(CACHING + " --no-async-scheduling", KV)
-        launch = launch_of(replica.config)
-        pinned = replace(launch, cache=replace(launch.cache, pins=(Pinned(tuple(tokens)),)))
+    def __init__(self, workload, tokens, monkeypatch, tenant=None, **keys):
+        replica = ours(CACHING + " --no-async-scheduling", KV, **keys)
+        launch, pin = launch_of(replica.config), Pinned(tuple(tokens), tenant)
+        pinned = replace(launch, cache=replace(launch.cache, pins=(pin,)))
         monkeypatch.setattr(replica.config.scheduler_config, "ascend_serving", pinned)
         super().__init__(workload, replica)
         self.compute_pins()
@@ -144,6 +144,27 @@ def test_a_pin_is_computed_first_never_evicted_and_back_after_a_reset(monkeypatc
     run.compute_pins()
     run.run()
     assert run.records[0].cached_tokens == run.records[-1].cached_tokens == 2048
+
+
+@pytest.mark.parametrize("length", [1030, 2100], ids=["within a block of the pin", "longer"])
+@pytest.mark.parametrize(
+    ("sharing", "owner", "hits"),
+    [
+        ("tenant", None, "pin pin all"),
+        ("tenant", "a", "pin none all"),
+        ("all", None, "pin all all"),
+    ],
+)
+def test_a_pin_serves_every_tenant_and_what_follows_it_only_its_own(
+    monkeypatch, length, sharing, owner, hits
+):
+    rows = [(i, length, 1) for i in range(3)]
+    workload = trace(*rows, prefixes=[[1, 2, 3, 4][: length // 512]] * 3, tenant=list("aba"))
+    pin = workload.prompt_tokens(0, 0)[:1024]
+    run = Pinning(workload, pin, monkeypatch, owner, cache={"sharing": sharing})
+    run.run()
+    tokens = {"none": 0, "pin": 1024, "all": length // 512 * 512}
+    assert [record.cached_tokens for record in run.records] == [tokens[h] for h in hits.split()]
 
 
 def test_pins_over_their_share_are_refused(monkeypatch):

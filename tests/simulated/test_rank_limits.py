@@ -115,7 +115,7 @@ def test_a_request_takes_the_place_of_its_tenants_background_work_on_any_rank(fl
     outcomes = server.run()
     assert {outcome for rank in outcomes for outcome in rank} == {Outcome.COMPLETED}
     assert server.ranks[0].records[-1].ttft < 3 * ROUND and server.most_running["a"] == 2
-    assert sum(rank.result.preemptions for rank in server.ranks) == 1
+    assert sum(len(step.preempted) for rank in server.ranks for step in rank.steps) == 1
 
 
 def test_a_tenants_full_queue_sheds_its_background_work_on_another_rank():

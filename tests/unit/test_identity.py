@@ -9,13 +9,18 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 import vllm.entrypoints
+from PIL import Image
 from starlette.routing import Mount, WebSocketRoute
 from vllm import PoolingParams, SamplingParams
+from vllm.multimodal.parse import MultiModalDataParser
+from vllm.multimodal.processing.inputs import ProcessorInputs
+from vllm.utils.async_utils import make_async
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.request import Request
 
 from ascend_serving.engine.compat import server as compat
 from ascend_serving.engine.compat.symbol import Symbol
+from ascend_serving.engine.compat.versions import is_before
 from ascend_serving.engine.inputs.terms import Caller, decide
 from ascend_serving.engine.protocol import terms_header
 from ascend_serving.engine.scheduling.translate import make_job, terms_of
@@ -26,6 +31,8 @@ from ascend_serving.server.auth.access import with_body
 from ascend_serving.server.auth.audience import Audience, audience_of
 from ascend_serving.server.call import current
 from ascend_serving.server.failures import Failure
+
+pytestmark = pytest.mark.each_vllm
 
 CHAT = "/v1/chat/completions"
 ROUTES = {
@@ -248,7 +255,7 @@ def test_the_id_of_a_picture_is_its_tenants_own():
     async def ids_for(who):
         """As the chat routes read it, and as the pooling routes do, in a thread."""
         current.set(SimpleNamespace(caller=who))
-        in_thread = compat.POOLING_THREADS.get()(compat.RESOLVE_MEDIA.get(), executor=None)
+        in_thread = make_async(compat.RESOLVE_MEDIA.get())
         _, chat = await tracker(trackers.AsyncMultiModalItemTracker, picture).resolve_items()
         _, pooled = await in_thread(tracker(trackers.MultiModalItemTracker, await picture()))
         assert chat == pooled
@@ -258,3 +265,20 @@ def test_the_id_of_a_picture_is_its_tenants_own():
         asyncio.run(ids_for(Caller(name, by_key=bool(name)))) for name in ("a", "a", "b", None)
     )
     assert a == again and len({a, b, "logo"}) == 3 and operator == "logo"
+
+
+@pytest.mark.parametrize(("sharing", "entries"), [("tenant", 2), ("all", 1)])
+def test_a_picture_with_no_id_is_cached_for_each_tenant_apart(sharing, entries):
+    import ascend_serving.server.middleware  # noqa: F401
+
+    settings = SimpleNamespace(ascend_serving=SimpleNamespace(sharing=sharing))
+    engine = SimpleNamespace(vllm_config=SimpleNamespace(scheduler_config=settings))
+    items = MultiModalDataParser().parse_mm_data({"image": Image.new("RGB", (4, 4))})
+    algorithm = [] if is_before("0.30") else ["sha256"]
+
+    async def hash_for(tenant):
+        current.set(SimpleNamespace(caller=Caller(tenant, by_key=True), engine=engine))
+        hashes = await make_async(ProcessorInputs([1], items).get_mm_hashes)("model", *algorithm)
+        return hashes["image"][0]
+
+    assert len({asyncio.run(hash_for(tenant)) for tenant in "aab"}) == entries

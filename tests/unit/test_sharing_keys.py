@@ -3,8 +3,10 @@
 import json
 
 import pytest
+from vllm import AsyncEngineArgs
 
 from ascend_serving.cli.check import check_line
+from ascend_serving.cli.flags import parse_line
 from ascend_serving.config.api_keys import KEYS
 from ascend_serving.ops.device import Device
 from tests.support.launch_lines import CHUNKING, ON, S, line
@@ -87,3 +89,33 @@ def test_a_keys_tenant_in_another_letter_case_is_doubted(qwen, monkeypatch):
     monkeypatch.setenv(KEYS, "GOLD=k1, free=k2")
     (warning,) = check(qwen, ON | {"tenants": {"gold": {}}})["warnings"]
     assert "GOLD" in warning and "gold" in warning
+
+
+@pytest.mark.parametrize(
+    ("keys", "cache", "sharing"),
+    [
+        ("", {}, None),
+        ("gold=key-1", {}, "tenant"),
+        ("gold=key-1", {"sharing": "all"}, "all"),
+        ("", {"eviction": "partition"}, "tenant"),
+    ],
+)
+def test_tenants_with_keys_share_no_cached_prompt_unless_told_to(
+    qwen, monkeypatch, keys, cache, sharing
+):
+    if keys:
+        monkeypatch.setenv(KEYS, keys)
+    assert check(qwen, ON | {"cache": cache})["cache_sharing"] == sharing
+
+
+@pytest.mark.each_vllm
+@pytest.mark.parametrize("keys", [{}, {S: ON}], ids=["vLLM's scheduler", "ours"])
+def test_no_draft_comes_from_another_tenants_answer(qwen, monkeypatch, keys):
+    def answers_kept():
+        words = [qwen, *line(keys, 4096, flags="--spec-method ngram --spec-tokens 2")]
+        config = AsyncEngineArgs.from_cli_args(parse_line(words)).create_engine_config()
+        return config.speculative_config.suffix_decoding_max_cached_requests
+
+    assert answers_kept() > 0
+    monkeypatch.setenv(KEYS, "gold=key-1")
+    assert answers_kept() == 0

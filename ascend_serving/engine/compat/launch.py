@@ -36,6 +36,7 @@ REQUEST_FIELDS = (
     ),
     Symbol("vllm.pooling_params:PoolingParams.extra_kwargs"),
 )
+ANSWERS_KEPT = Symbol("vllm.config:SpeculativeConfig.suffix_decoding_max_cached_requests")
 DIFFUSION = Symbol("vllm.config:VllmConfig.diffusion_config", since="0.30")
 
 # Settings of vLLM's own policy, which ours replaces.

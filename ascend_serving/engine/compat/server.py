@@ -74,10 +74,7 @@ ERROR_RESPONSE = Symbol(
 )
 
 # Work that vLLM hands to a thread.
-POOLING_THREADS = Symbol(
-    "vllm.entrypoints.pooling.base.io_processor:make_async(func, ...)",
-    "vllm.entrypoints.pooling.base.serving:make_async(func, ...)",
-)
+MEDIA_HASHES = Symbol("vllm.multimodal.processing.inputs:ProcessorInputs.get_mm_hashes(self, ...)")
 
 # The routes.
 RESOLVE_MEDIA = Symbol(*(f"{at}:MultiModalItemTracker.resolve_items(self, ...)" for at in _MEDIA))

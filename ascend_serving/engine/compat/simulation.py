@@ -18,6 +18,7 @@ MANAGER_CONFIG = Symbol(
     "vllm.v1.core.single_type_kv_cache_manager:FullAttentionManager.config(cls)", since="0.35"
 )
 LAYER_CONFIG = Symbol(f"{_INTERFACE}:KVCacheLayerConfig", since="0.35")
+STAGE = Symbol("vllm.v1.kv_cache_interface:KVCacheStage(bytes_per_block, layers)", since="0.36")
 CACHE_CONFIG = Symbol(f"{_INTERFACE}:KVCacheConfig")
 
 
@@ -48,4 +49,8 @@ def kv_cache_config(blocks: int, layers: list[Any]) -> Any:
         GROUP.get()({name: layer}) if layers_name_their_manager() else GROUP.get()([name], layer)
         for name, layer in named.items()
     ]
-    return CACHE_CONFIG.get()(blocks, [TENSOR.get()(blocks * page, [*named], **strides)], groups)
+    config = CACHE_CONFIG.get()(blocks, [TENSOR.get()(blocks * page, [*named], **strides)], groups)
+    if STAGE.exists:
+        config.pipeline_stages = (STAGE.get()(page, frozenset(named)),)
+        config.global_kv_cache_groups = tuple(groups)
+    return config

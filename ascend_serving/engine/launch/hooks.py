@@ -28,6 +28,7 @@ from ascend_serving.config.schema import SCHEDULER, is_ours
 from ascend_serving.config.source import read_additional_config, read_data
 from ascend_serving.engine.compat import ascend, ascend_recompute, check, hub, server, versions
 from ascend_serving.engine.compat import launch as compat
+from ascend_serving.engine.launch.resolved import keeps_tenants_apart
 from ascend_serving.engine.plugin import cpu_platform
 from ascend_serving.errors import UserError
 from ascend_serving.ops.device import Device, DeviceError, select_device
@@ -49,6 +50,7 @@ def install() -> None:
     compat.LOAD_CONFIG_FILE.wrap(_load_config_file)
     compat.FROM_CLI_ARGS.wrap(_from_cli_args)
     compat.CREATE_ENGINE_CONFIG.wrap(_create_engine_config)
+    compat.CREATE_ENGINE_CONFIG.wrap(_keep_answers_apart)
     ascend_recompute.install()
     # A plain launch must start on any vLLM. The check refuses one that needs what is missing.
     with contextlib.suppress(ImportError):
@@ -210,6 +212,14 @@ def _create_engine_config(
         args = copy.copy(args)
         args.additional_config = ascend_keys.without(args.additional_config, unused)
     return original(args, usage_context, *more, **kwargs)
+
+
+def _keep_answers_apart(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Suffix decoding drafts from others' answers, and a client can tell when a draft is right."""
+    config = original(*args, **kwargs)
+    if config.speculative_config and keeps_tenants_apart(config):
+        setattr(config.speculative_config, compat.ANSWERS_KEPT.name, 0)
+    return config
 
 
 def _plain_warnings(args: Any, usage_context: Any) -> Iterable[str]:

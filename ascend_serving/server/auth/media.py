@@ -1,29 +1,33 @@
-"""The ids that clients give to images, audio and video are each tenant's own.
+"""Cached images, audio and video are each tenant's own.
 
-vLLM caches a media item under the id that came with it, so one tenant could otherwise ask about
-another's picture, or replace it.
+vLLM caches an item under the id that came with it, so one tenant could otherwise ask about
+another's picture, or replace it. One with no id goes by its content, and a hit shows in the time.
 """
 
 import hashlib
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import Any
 
 from ascend_serving.engine.compat import server as compat
-from ascend_serving.server.call import key_holder
+from ascend_serving.engine.launch.resolved import keeps_tenants_apart
+from ascend_serving.server.call import current, key_holder
+
+_submit = ThreadPoolExecutor.submit
 
 
 def install() -> None:
     compat.RESOLVE_MEDIA_ASYNC.wrap(_in_messages_async)
     compat.RESOLVE_MEDIA.wrap(_in_messages)
-    compat.POOLING_THREADS.wrap(_within_the_call)
+    compat.MEDIA_HASHES.wrap(_by_content)
+    ThreadPoolExecutor.submit = _within_the_call  # type: ignore[method-assign, assignment]
     compat.SERVE_TOKENS.wrap(_in_features)
 
 
-def _within_the_call(make_async: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-    """The threads of vLLM's `make_async` would not know the call."""
-    in_thread = make_async(lambda run, /, *a, **k: run(function, *a, **k), *args, **kwargs)
-    return lambda *a, **k: in_thread(copy_context().run, *a, **k)
+def _within_the_call(pool: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """vLLM reads media in several pools of threads, which would not know the call."""
+    return _submit(pool, copy_context().run, function, *args, **kwargs)
 
 
 def _own(ids_by_modality: Any) -> Any:
@@ -47,6 +51,11 @@ def _in_messages(original: Any, *args: Any, **kwargs: Any) -> Any:
 async def _in_messages_async(original: Any, *args: Any, **kwargs: Any) -> Any:
     data, ids, *more = await original(*args, **kwargs)
     return data, _own(ids), *more
+
+
+def _by_content(original: Any, *args: Any, **kwargs: Any) -> Any:
+    hashes, call = original(*args, **kwargs), current.get(None)
+    return _own(hashes) if call and keeps_tenants_apart(call.engine.vllm_config) else hashes
 
 
 def _in_features(original: Any, serving: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
