@@ -20,7 +20,7 @@ from ascend_serving.ops.device import Device
 from ascend_serving.server.accounting.metrics import PREFIX, EngineMetrics
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path: path.read_text() for path in [*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")]}
+PAGES = {path: path.read_text() for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
 
 
 def blocks(language):
