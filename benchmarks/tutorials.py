@@ -72,7 +72,6 @@ MODELS = {
 LEFT_OUT = {"--host", "--port", "--allowed-local-media-path", "--profiler-config"}
 LEFT_OUT |= {"--tokenizer", "--chat-template", "--reasoning-parser"}
 TRUE_REASONS = {
-    "each select a scheduler": "a second scheduler",
     "cannot split the images": "an image must be read in one step",
 }
 INTACT, NO_CONFIG = "resolves intact", "no public config"

@@ -101,7 +101,8 @@ def resolve(line: LaunchLine) -> Launch:
 
 def _buffer_tokens(line: LaunchLine, step_tokens: int, seats: int, caches: bool) -> int:
     """Buffers come out of the KV cache's memory, so they hold a step and not the whole budget."""
-    tokens = max(step_tokens, seats * line.decode_tokens)
+    decodes = seats * line.decode_tokens
+    tokens = max(step_tokens, min(decodes, line.budget or decodes))
     whole_blocks = line.model.hybrid and (caches or line.kv_connector)
     if whole_blocks or line.model.whole_images:
         return max(tokens, min(line.budget or INDIVISIBLE_TOKENS, MOST_INDIVISIBLE_TOKENS))

@@ -81,3 +81,7 @@ def test_leaving_keys_out_keeps_their_neighbours_and_the_original():
     kept = ascend_keys.without(config, ascend_keys.removed_keys(config))
     assert kept == {"ascend_compilation_config": {"fuse_norm_quant": False}, "refresh": True}
     assert len(section) == 2
+
+
+def test_a_budget_under_a_full_batch_of_drafts_stands_as_it_is_written():
+    assert launch(SLO, budget=164, seats=32, decode_tokens=6).buffer_tokens == 164

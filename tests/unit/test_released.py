@@ -6,24 +6,36 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
 
+from ascend_serving.bench.estimate.card import read_card
 from ascend_serving.bench.profile import read_profile
 from ascend_serving.bench.report import read_reports, to_json
+from ascend_serving.bench.trace_file import read_trace
 from ascend_serving.cli.check import check_line
 from ascend_serving.cli.main import main
+from ascend_serving.config.request_log import LogLine
 from ascend_serving.ops.device import Device
 from ascend_serving.scheduler.cost.model import Work
 
 pytestmark = pytest.mark.each_vllm
 
-RELEASE = Path(__file__).parents[1] / "released/0.1.0"
+RELEASES = Path(__file__).parents[1] / "released"  # a folder for each, named by its commit
 LAUNCHES = {
     "batch.yaml": {"policy": "fcfs", "chunk_size": 8192},
     "chat.yaml": {"policy": "priority", "ttft_ms": 500, "tpot_ms": 50},
+    "demo.yaml": {"ttft_ms": 3000, "tpot_ms": 200},
     "every_key.json": {"order": "prefix", "chunk_size": 1024, "eviction": "partition"},
     "qwen.yaml": {"graph_mode": True, "chunked_prefill": True, "prefix_caching": False},
     "saas.yaml": {"policy": "wfq", "ttft_ms": 3000},
+    "tiers.yaml": {"policy": "priority", "ttft_ms": 3000},
 }
+
+
+def each(pattern):
+    files = sorted(RELEASES.glob(f"*/{pattern}"))
+    assert files
+    return pytest.mark.parametrize("file", files, ids=lambda file: str(file.relative_to(RELEASES)))
 
 
 def assert_contains(now, then):
@@ -37,7 +49,7 @@ def assert_contains(now, then):
         assert now == then
 
 
-@pytest.mark.parametrize("file", sorted(RELEASE.glob("launch/*")), ids=lambda file: file.name)
+@each("launch/*")
 def test_launch_files(qwen, file):
     flags = f"--max-model-len 8192 --max-num-batched-tokens 8192 --additional-config @{file}"
     result = check_line([qwen, *flags.split()], Device.NPU)
@@ -52,21 +64,39 @@ def test_flags_that_vllm_removed(qwen):
     assert_contains(result, {"errors": [], "scheduler": "ascend", "policy": "wfq"})
 
 
-@pytest.mark.parametrize(
-    ("command", "flags"), json.loads((RELEASE / "flags.json").read_text()).items()
-)
-def test_each_commands_flags(command, flags, capsys, monkeypatch):
+@each("flags.json")
+def test_each_commands_flags(file, capsys, monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
-    with pytest.raises(SystemExit):
-        main([command, "--help"])
-    assert set(flags) <= set(re.findall("--[a-z-]+", capsys.readouterr().out))
+    for command, flags in json.loads(file.read_text()).items():
+        with pytest.raises(SystemExit):
+            main([command, "--help"])
+        assert set(flags) <= set(re.findall("--[a-z-]+", capsys.readouterr().out)), command
 
 
-def test_a_profile_gives_the_same_times():
-    work = Work(decodes=10, context=9000).with_chunk(0, 500)
-    assert read_profile(str(RELEASE / "profile.yaml")).seconds(work) == pytest.approx(0.0878235)
+@pytest.mark.parametrize(
+    ("release", "tokens", "seconds"), [("7730427", 500, 0.0878235), ("6c4dac0", 3000, 0.2547222)]
+)
+def test_a_profile_gives_the_same_times(release, tokens, seconds):
+    profile = read_profile(str(RELEASES / release / "profile.yaml"))
+    work = Work(decodes=10, context=9000).with_chunk(0, tokens)
+    assert profile.seconds(work) == pytest.approx(seconds)
 
 
-def test_a_report_opens_whole():
-    file = RELEASE / "report.json"
+@each("card.yaml")
+def test_a_card_opens_whole(file):
+    assert_contains(read_card(str(file)).model_dump(), yaml.safe_load(file.read_text()))
+
+
+@each("report.json")
+def test_a_report_opens_whole(file):
     assert_contains(json.loads(to_json(read_reports(file))), json.loads(file.read_text()))
+
+
+@each("requests.jsonl")
+def test_a_request_log_opens_whole_and_is_a_trace(file):
+    for line in file.read_text().splitlines():
+        assert_contains(LogLine.model_validate_json(line).model_dump(), json.loads(line))
+    trace = read_trace(file, warn=lambda _: None)
+    assert trace.prompts.tolist() == [200, 300, 300, 70, 130]
+    assert trace.labels["tenant"] == ["chat", "chat", "chat", "night", "agents"]
+    assert trace.prefixes[0] == trace.prefixes[1][:3]
