@@ -69,11 +69,11 @@ class Symbol:
         return {name: value for name, value in keywords.items() if f"{name}=" in call}
 
     def problem(self) -> str | None:
-        if self.exists:
+        if self.exists or not self._is_required():
             return None
         if changed := next((s for s in self._spellings if s.value() is not _ABSENT), None):
             return f"{changed} no longer takes ({changed.call})"
-        return f"{self} is missing" if self._is_required() else None
+        return f"{self} is missing"
 
     def get(self) -> Any:
         if self._found is None:

@@ -218,7 +218,7 @@ def _keep_answers_apart(original: Any, *args: Any, **kwargs: Any) -> Any:
     """Suffix decoding drafts from others' answers, and a client can tell when a draft is right."""
     config = original(*args, **kwargs)
     if config.speculative_config and keeps_tenants_apart(config):
-        setattr(config.speculative_config, compat.ANSWERS_KEPT.name, 0)
+        config.speculative_config.suffix_decoding_max_cached_requests = 0
     return config
 
 

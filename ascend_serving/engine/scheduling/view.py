@@ -8,6 +8,7 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
 from ascend_serving.engine.compat import kv
+from ascend_serving.engine.compat.scheduler import IN_FLIGHT
 from ascend_serving.engine.kv.cache import MARK_TOKENS, KvCache
 from ascend_serving.scheduler.admission.engine import Fetch
 from ascend_serving.scheduler.job import Job
@@ -77,7 +78,9 @@ class View:
         holders = {request_id for users in cache.cached.values() for request_id in users}
         if not holders <= {job.id for job in blocked}:
             return None
-        for request in (self._requests[request_id] for request_id in holders):
+        # With a drafter, vLLM 0.30 keeps an input past its end, so only a step can free it.
+        stepping = (self._requests[request_id] for request_id in holders)
+        for request in (request for request in stepping if IN_FLIGHT.read(request, True)):
             for index in cache.get_cached_input_ids(request):
                 place = request.mm_features[index].mm_position
                 if place.offset + place.length <= request.num_computed_tokens:
