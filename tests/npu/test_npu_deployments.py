@@ -45,7 +45,11 @@ def test_an_slo_leaves_a_deployments_own_options_as_they_were(experts, case):
 
     checked = check_line([experts, *case.words(SLO)], Device.NPU)
     assert checked["warnings"] == launch_of(config).warnings
-    for words, warning in zip(case.warns, checked["warnings"], strict=True):
+    drafts = config.speculative_config.num_speculative_tokens if config.speculative_config else 0
+    full_batch = config.scheduler_config.max_num_seqs * (1 + drafts)
+    misses_graphs = 0 < max(config.compilation_config.cudagraph_capture_sizes or [0]) < full_batch
+    expected = [*case.warns, *["outside the graphs"] * misses_graphs]
+    for words, warning in zip(expected, checked["warnings"], strict=True):
         assert words in warning
 
 

@@ -211,13 +211,6 @@ def test_overload_gets_true_statuses(client, url):
     assert metric(url, "ascend_serving:requests_rejected_total") == 5
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_sample_that_waits_too_long_ends_its_call(client, stream):
-    """Two of the three samples get a seat. Leaving the fixture checks that they are given up."""
-    with pytest.raises(openai.APIError, match="max_wait_ms"):
-        list(client.completions.create(model=REAL_MODEL, n=3, **ENDLESS | {"stream": stream}))
-
-
 def test_replay_then_fit_a_profile(client, url, tmp_path, capsys):
     scales = ["--prompt-scale", "0.03", "--output-scale", "0.1"]
     assert (

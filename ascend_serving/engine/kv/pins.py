@@ -1,5 +1,6 @@
 """Pinned prompts: the scheduler computes each as a request of its own, then holds its blocks."""
 
+import functools
 import multiprocessing
 import uuid
 from itertools import takewhile
@@ -28,14 +29,15 @@ class Pins:
         self._computing: str | None = None
         self._held: dict[int, Any] = {}
         self._hasher = kv.block_hasher(scheduler.vllm_config, self._pool.hash_block_size)
-        # The hashes of the pins that serve everyone.
-        self._public = {
-            h for p in self._all if not p.tenant for h in self._request("", p).block_hashes
-        }
         self._longest = max((len(pin.tokens) for pin in self._all), default=0)
         self.blocks = self._distinct_blocks() * len(scheduler.kv_cache_config.kv_cache_groups)
         if plan:
             self._check_cap(plan.max_pinned_share)
+
+    @functools.cached_property
+    def _public(self) -> set[Any]:
+        """The hashes of the pins that serve everyone. vLLM seeds its hash after we are built."""
+        return {h for p in self._all if not p.tenant for h in self._request("", p).block_hashes}
 
     def _fills_a_block(self, pin: Pinned) -> bool:
         if len(pin.tokens) < self._size:
