@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ascend_serving.bench.profile import read_profile
-from ascend_serving.bench.run import Run, hit_rate
-from ascend_serving.bench.simulate import Simulation
-from ascend_serving.bench.trace import Trace
+from ascend_serving.profiles.profile import read_profile
+from ascend_serving.traces.run import Run, hit_rate
+from ascend_serving.simulation.loop import Simulation
+from ascend_serving.traces.trace import Trace
 from benchmarks.workloads import Workload, load, say
 
 UNIT = 128  # tokens in a block of these workloads, and of the cache

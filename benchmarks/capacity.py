@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from ascend_serving.bench.charts import capacity_figure
-from ascend_serving.bench.replica import Replica
-from ascend_serving.bench.simulate import Simulation
-from ascend_serving.bench.trace import Trace
+from ascend_serving.planning.reports.charts import capacity_figure
+from ascend_serving.simulation.replica import Replica
+from ascend_serving.simulation.loop import Simulation
+from ascend_serving.traces.trace import Trace
 from benchmarks import tuning
 from benchmarks.conditions import edge_conditions, hard_conditions, never_worse, random_condition
 from benchmarks.runs import Figures

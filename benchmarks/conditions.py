@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ascend_serving.bench.profile import Profile, read_profile
-from ascend_serving.bench.simulate import Simulation
-from ascend_serving.bench.trace import Trace
+from ascend_serving.profiles.profile import Profile, read_profile
+from ascend_serving.simulation.loop import Simulation
+from ascend_serving.traces.trace import Trace
 from ascend_serving.config.classes import MAX_TTFT_FACTOR
 from ascend_serving.scheduler.cost.model import Work
 from ascend_serving.scheduler.job import Target

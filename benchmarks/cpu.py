@@ -22,10 +22,10 @@ from typing import Any
 
 import openai
 
-from ascend_serving.bench.replay import Server, replay
-from ascend_serving.bench.report import Report, make_report
-from ascend_serving.bench.trace import Trace
-from ascend_serving.bench.trace_file import read_trace
+from ascend_serving.traces.replay import Server, replay
+from ascend_serving.planning.reports.report import Report, make_report
+from ascend_serving.traces.trace import Trace
+from ascend_serving.traces.formats.files import read_trace
 from ascend_serving.scheduler.job import Target
 from benchmarks.real_server import MODEL, command, server
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
-from ascend_serving.bench.replica import Replica
+from ascend_serving.simulation.replica import Replica
 from ascend_serving.scheduler.job import Target
 from benchmarks.conditions import Condition, never_worse
 from benchmarks.workloads import Workload, load, say

@@ -14,13 +14,13 @@ from pathlib import Path
 
 import pandas as pd
 
-from ascend_serving.bench.estimate.card import read_card
-from ascend_serving.bench.estimate.costs import estimate
-from ascend_serving.bench.estimate.deployment import Deployment
-from ascend_serving.bench.estimate.model import describe
-from ascend_serving.bench.estimate.precision import FORMATS, Precision, of_checkpoint
-from ascend_serving.bench.report import make_report
-from ascend_serving.bench.trace import Trace
+from ascend_serving.profiles.estimate.card import read_card
+from ascend_serving.profiles.estimate.costs import estimate
+from ascend_serving.profiles.estimate.deployment import Deployment
+from ascend_serving.profiles.estimate.model import describe
+from ascend_serving.profiles.estimate.precision import FORMATS, Precision, of_checkpoint
+from ascend_serving.planning.reports.report import make_report
+from ascend_serving.traces.trace import Trace
 from ascend_serving.cli.flags import parse_simulated_line, prepare_for_simulating
 from ascend_serving.scheduler.cost.model import Work
 from ascend_serving.scheduler.job import Target
@@ -36,8 +36,8 @@ SAME_CONFIG = {
 
 def against_run(run: Path) -> float:
     """Prints the errors, and returns the larger of TPOT's and throughput's."""
-    from ascend_serving.bench.lockstep import simulation_of
-    from ascend_serving.bench.replica import make_replica
+    from ascend_serving.simulation.loop import simulation_of
+    from ascend_serving.simulation.replica import make_replica
 
     launch = json.loads((run / "meta.json").read_text())["engine_kwargs"]
     real = pd.DataFrame(map(json.loads, (run / "requests.jsonl").read_text().splitlines()))

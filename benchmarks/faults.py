@@ -23,7 +23,7 @@ from typing import Any
 import httpx
 import yaml
 
-from ascend_serving.bench.trace import synthetic
+from ascend_serving.traces.synthetic import synthetic
 from benchmarks.real_server import MODEL, Service, command, free_port, server, service
 from benchmarks.soak import PROPER, soak
 

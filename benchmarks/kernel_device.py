@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ascend_serving.bench.profile import Profile
+from ascend_serving.profiles.profile import Profile
 from ascend_serving.scheduler.cost.model import Work
 
 LAYERS = 32  # Llama-3.1-8B

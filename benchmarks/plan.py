@@ -22,8 +22,8 @@ from ascend_serving.cli.main import main as command
 from ascend_serving.scheduler.job import Target
 
 if TYPE_CHECKING:
-    from ascend_serving.bench.replica import Replica
-    from ascend_serving.bench.trace import Trace
+    from ascend_serving.simulation.replica import Replica
+    from ascend_serving.traces.trace import Trace
 
 TOLERANCE = 0.1
 SHARE, PRECISION, STRIDE = 0.9, 1.02, 1.04
@@ -34,7 +34,7 @@ def in_full(
 ) -> float:
     """Prints one scheduler's rows, and returns the error of its rate."""
     from ascend_serving.bench.capacity import highest_rate, worst_wait
-    from ascend_serving.bench.parallelism import run_replica
+    from ascend_serving.simulation.replica import run_replica
 
     @functools.cache
     def at(rate: float) -> tuple[float, float]:
@@ -75,11 +75,11 @@ def main() -> int:
     if not plan["gain"]:
         return 1
 
-    from ascend_serving.bench.planning.baseline import Tuning
-    from ascend_serving.bench.planning.workers import run_all
-    from ascend_serving.bench.profile import read_profile
-    from ascend_serving.bench.replica import make_replica
-    from ascend_serving.bench.trace_file import read_trace
+    from ascend_serving.planning.tuner import Tuning
+    from ascend_serving.planning.workers import run_all
+    from ascend_serving.profiles.profile import read_profile
+    from ascend_serving.simulation.replica import make_replica
+    from ascend_serving.traces.formats.files import read_trace
 
     trace, profile = read_trace(options.trace), read_profile(options.profile)
     line = parse_simulated_line(["--additional-config", shlex.split(plan["launch_line"])[-1]])

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ascend_serving.bench.trace import Trace
+from ascend_serving.traces.trace import Trace
 from ascend_serving.scheduler.job import Target
 from benchmarks import tuning
 from benchmarks.conditions import by_the_rules, made_up

@@ -13,11 +13,11 @@ from typing import Any
 
 import vllm
 
-from ascend_serving.bench.lockstep import simulation_of
-from ascend_serving.bench.replica import Replica
-from ascend_serving.bench.report import Report, make_report
-from ascend_serving.bench.run import Outcome, Run
-from ascend_serving.bench.trace import Trace
+from ascend_serving.simulation.loop import simulation_of
+from ascend_serving.simulation.replica import Replica
+from ascend_serving.planning.reports.report import Report, make_report
+from ascend_serving.traces.run import Outcome, Run
+from ascend_serving.traces.trace import Trace
 from ascend_serving.scheduler.job import Target
 
 KEPT = Path(os.environ.get("BASELINES_FILE", "results/vllm-baselines.jsonl"))

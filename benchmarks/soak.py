@@ -8,7 +8,7 @@ from collections import Counter
 
 import aiohttp
 
-from ascend_serving.bench.trace import Trace
+from ascend_serving.traces.trace import Trace
 
 DISCONNECTING, SLOW = 0.1, 0.05
 PATIENCE = 300

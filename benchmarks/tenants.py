@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from ascend_serving.bench.report import make_report
-from ascend_serving.bench.run import Run
-from ascend_serving.bench.simulate import Simulation, Step
-from ascend_serving.bench.trace import Trace
+from ascend_serving.planning.reports.report import make_report
+from ascend_serving.traces.run import Run
+from ascend_serving.simulation.loop import Simulation, Step
+from ascend_serving.traces.trace import Trace
 from ascend_serving.scheduler.job import Target
 from benchmarks.workloads import Workload, load, say
 

@@ -12,12 +12,12 @@ from ascend_serving.cli.flags import parse_line, prepare_for_reading
 prepare_for_reading()
 
 from ascend_serving.bench.capacity import highest_rate  # noqa: E402
-from ascend_serving.bench.profile import Profile, read_profile  # noqa: E402
-from ascend_serving.bench.replica import Replica, make_replica  # noqa: E402
-from ascend_serving.bench.run import Run  # noqa: E402
-from ascend_serving.bench.simulate import Simulation  # noqa: E402
-from ascend_serving.bench.trace import Trace  # noqa: E402
-from ascend_serving.bench.trace_file import read_trace  # noqa: E402
+from ascend_serving.profiles.profile import Profile, read_profile  # noqa: E402
+from ascend_serving.simulation.replica import Replica, make_replica  # noqa: E402
+from ascend_serving.traces.run import Run  # noqa: E402
+from ascend_serving.simulation.loop import Simulation  # noqa: E402
+from ascend_serving.traces.trace import Trace  # noqa: E402
+from ascend_serving.traces.formats.files import read_trace  # noqa: E402
 from ascend_serving.scheduler.job import Target  # noqa: E402
 from benchmarks import tuning  # noqa: E402
 from benchmarks.runs import Figures, figures  # noqa: E402

@@ -7,6 +7,7 @@ import math
 import sys
 from collections.abc import Iterable
 from functools import partial
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 from ascend_serving.cli import workload
@@ -17,20 +18,22 @@ from ascend_serving.cli.flags import (
     prepare_for_simulating,
     split_options,
 )
+from ascend_serving.cli.profile import CARDS
 from ascend_serving.cli.quick_check import refuse_flags_quickly
 from ascend_serving.cli.simulate import DEFAULT_PROFILE, split_traces
 from ascend_serving.config.model_source import require_folder
 from ascend_serving.errors import UserError
 
 if TYPE_CHECKING:
-    from ascend_serving.bench.planning.arithmetic import Costs
-    from ascend_serving.bench.planning.result import Plan
-    from ascend_serving.bench.planning.sizing import Sizing
-    from ascend_serving.bench.profile import Profile
-    from ascend_serving.bench.trace import Trace
     from ascend_serving.config.schema import SchedulerKeys
+    from ascend_serving.planning.arithmetic import Costs
+    from ascend_serving.planning.reports.plans import Plan
+    from ascend_serving.planning.reports.report import Report
+    from ascend_serving.planning.sizing import Sizing
+    from ascend_serving.profiles.profile import Profile
+    from ascend_serving.traces.trace import Trace
 
-_SYNTHETIC_REQUESTS = 1000
+_SYNTHETIC_REQUESTS, _TURNS = 1000, 600
 _LEAST_REQUESTS = 20
 _MOST_CARDS = 1024
 # A sweep's tight, middle and loose targets, as multiples of what an idle device does.
@@ -43,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
         "plan",
         "[TRACE]... [--profile P]... [--ttft-ms MS] [--tpot-ms MS] [options] [launch flags]\n"
         "       %(prog)s [TRACE]... --model MODEL --card CARD [--cards N] [options] [launch flags]",
-        "Find, by simulation, the rate that one replica holds within a target, under our\n"
+        "Find, by simulation, the load that one replica holds within a target, under our\n"
         "scheduler and under vLLM's at its best. With no target, it tries several.\n"
         "It simulates a sample of the trace's busiest hour, or with\n"
         "--requests N all of the first N requests.",
@@ -56,15 +59,16 @@ def _parser() -> argparse.ArgumentParser:
         help="a file or a shipped name; repeat to compare",
     )
     add("--rate", type=workload.positive, help="requests a second to carry (default: the trace's)")
+    add("--users", type=workload.users, metavar="N", help="or N clients, each in a closed loop")
     add("--attainment", type=workload.positive, default=0.9, metavar="SHARE", help="default: 0.9")
     add(
         "--max-ttft-ms",
         type=workload.positive,
         metavar="MS",
-        help="the longest wait, which must hold even in the worst burst",
+        help="the longest wait, even in the worst burst (default: ten times the TTFT)",
     )
     add("--model", help="the model to name in the launch line, and to estimate with --card")
-    add("--card", help="estimate the profile: 910b, a100, h100, h200, rtx-pro-6000, or a file")
+    add("--card", help=f"estimate the profile: {CARDS}")
     add("--cards", type=workload.count, metavar="N", help="compare the ways to split N cards")
     add("--json", action="store_true", help="print the result as JSON")
     add("--html", type=workload.writable, metavar="FILE", help="write one self-contained page")
@@ -79,8 +83,8 @@ def run(argv: list[str]) -> int:
     refuse_flags_quickly(flags, parser)
     _check_options(options, parser)
 
-    from ascend_serving.bench.estimate.card import read_card
-    from ascend_serving.bench.profile import read_profile
+    from ascend_serving.profiles.estimate.card import read_card
+    from ascend_serving.profiles.profile import read_profile
 
     if card := options.card and read_card(options.card):
         require_folder(options.model)
@@ -90,8 +94,8 @@ def run(argv: list[str]) -> int:
     _progress("Loading vLLM")
     prepare_for_reading() if card else prepare_for_simulating()
 
-    from ascend_serving.bench.parallelism import NOT_GIVEN, with_ranks_of
-    from ascend_serving.bench.planning.splits import estimated_profiles
+    from ascend_serving.planning.splits import estimated_profiles
+    from ascend_serving.simulation.replica import NOT_GIVEN, with_ranks_of
 
     line = parse_simulated_line(flags, **NOT_GIVEN)
     _progress(None)
@@ -129,7 +133,7 @@ def _check_options(options: argparse.Namespace, parser: argparse.ArgumentParser)
 
 
 def _require_cards(profiles: list["Profile"], cards: int) -> None:
-    from ascend_serving.bench.planning.result import cards_of
+    from ascend_serving.planning.reports.plans import cards_of
 
     for profile in profiles:
         if cards_of(profile) > cards:
@@ -142,7 +146,7 @@ def _require_cards(profiles: list["Profile"], cards: int) -> None:
 def _require_enough(trace: "Trace", options: argparse.Namespace) -> None:
     if len(trace) < _LEAST_REQUESTS:
         raise UserError(f"A plan needs at least {_LEAST_REQUESTS} requests. Use a longer trace.")
-    if (options.rate or trace.rate) == math.inf:
+    if (options.users or options.rate or trace.rate) == math.inf:
         raise UserError("The traffic has no finite rate. Give --rate in requests a second.")
 
 
@@ -158,41 +162,50 @@ def _sizings(
     trace: "Trace", profiles: list["Profile"], line: argparse.Namespace, options: argparse.Namespace
 ) -> list["Sizing"]:
     """One for each profile and target."""
-    from ascend_serving.bench.parallelism import one_rank
-    from ascend_serving.bench.planning.launch_line import with_target
-    from ascend_serving.bench.planning.sample import (
-        Part,
-        busiest_hour,
-        sample_size,
-        take_sample,
-        with_large_blocks,
-    )
-    from ascend_serving.bench.planning.sizing import Sizing, costs_of, settings_of
+    from ascend_serving.planning import sample
+    from ascend_serving.planning.launch_line import with_target
+    from ascend_serving.planning.sizing import Sizing, costs_of
+    from ascend_serving.planning.trial import Arrivals, Traffic, Users
+    from ascend_serving.scheduler.job import Target
+    from ascend_serving.simulation.replica import context_of, make_replica
 
     keys = _scheduler_keys(line)
-    trace = _foreground(trace, keys, options)
-    options.rate = options.rate or trace.rate
-    trace = _timed(trace, options)
-    costs = [costs_of(line, with_large_blocks(profile, trace)) for profile in profiles]
+    costs = [costs_of(line, sample.with_large_blocks(each, trace), trace) for each in profiles]
     if costs[0].remote_answers:  # a prefill node writes one token of each answer
         trace = trace.scaled(1, 0)
-    whole = Part(trace, 0, 1) if options.requests else busiest_hour(trace, costs[0])
-    targets = _targets(whole.trace, costs, keys, options)
+    if options.users:
+        context = min(context_of(line, profile) for profile in profiles)
+        sessions = workload.sessions_of(trace, context, options)
+        turns = options.requests or _TURNS
+        typical = Users(sessions, costs[0], turns).trace
+    else:
+        options.rate = options.rate or trace.rate
+        trace = _timed(trace, options)
+        whole = (
+            sample.Part(trace, 0, 1) if options.requests else sample.busiest_hour(trace, costs[0])
+        )
+        typical = whole.trace
+
+    def traffic(costs: "Costs", target: Target) -> Traffic:
+        if options.users:
+            return Users(sessions, costs, turns)
+        size = options.requests or sample.sample_size(trace, costs.ranks)
+        return Arrivals(sample.take_sample(whole, costs, target, options.attainment, size), costs)
+
+    targets = _targets(typical, costs, keys, options)
     longest = options.max_ttft_ms or (keys.slo.max_ttft_ms if keys.slo else None)
-    share, strict = options.attainment, bool(longest)
     count = len(profiles) * len(targets)
     sizings: list[Sizing] = []
-    for each in costs:
-        size = options.requests or sample_size(trace, each.ranks)
-        for target in targets:
-            own = copy.copy(line)
-            own.additional_config = with_target(line, *target, longest)
-            replica = one_rank(own, each.profile)
-            slo = settings_of(replica).target
-            sample = take_sample(whole, each, slo, share, size)
-            place = f"Plan {len(sizings) + 1} of {count}: " if count > 1 else ""
-            say = partial(lambda place, text: _progress(place + text), place)
-            sizings.append(Sizing(sample, own, replica, share, strict, options.seed, say))
+    for each, (ttft, tpot) in product(costs, targets):
+        own = copy.copy(line)
+        own.additional_config = with_target(line, ttft, tpot, longest)
+        place = f"Plan {len(sizings) + 1} of {count}: " if count > 1 else ""
+        say = partial(lambda place, text: _progress(place + text), place)
+        load, replica = (
+            traffic(each, Target(ttft / 1e3, tpot / 1e3)),
+            make_replica(own, each.profile),
+        )
+        sizings.append(Sizing(load, own, replica, options.attainment, options.seed, say))
     workload.show_warnings(*(sizing.replica for sizing in sizings))
     return sizings
 
@@ -207,25 +220,6 @@ def _scheduler_keys(line: argparse.Namespace) -> "SchedulerKeys":
     if keys and keys.enabled is False:
         raise UserError('A plan compares our scheduler with vLLM\'s. Take out "enabled": false.')
     return keys or SchedulerKeys()
-
-
-def _foreground(trace: "Trace", keys: "SchedulerKeys", options: argparse.Namespace) -> "Trace":
-    from ascend_serving.bench.planning.sample import without_tenants
-
-    def is_background(name: str) -> bool:
-        tenant = keys.tenants.get(name) or keys.tenants.get("*")
-        return bool(tenant and tenant.background)
-
-    if not any(tenant.background for tenant in keys.tenants.values()):
-        return trace
-    kept = without_tenants(trace, is_background)
-    if len(kept) < len(trace):
-        workload.warn(
-            f"{len(trace) - len(kept)} requests of background tenants are left out of the plan, "
-            "since they use only what the others leave."
-        )
-    _require_enough(kept, options)
-    return kept
 
 
 def _timed(trace: "Trace", options: argparse.Namespace) -> "Trace":
@@ -249,7 +243,7 @@ def _targets(
 
     Splits are compared at the middle values alone.
     """
-    from ascend_serving.bench.planning.arithmetic import alone, round_up_ms
+    from ascend_serving.planning.arithmetic import alone, round_up_ms
 
     first = trace.window(0, _SWEEP_REQUESTS)
     best = [alone(first, each).best_target(options.attainment) for each in costs]
@@ -269,71 +263,68 @@ def _targets(
 
 
 def _plans(sizings: list["Sizing"], flags: list[str], options: argparse.Namespace) -> list["Plan"]:
-    from ascend_serving.bench.planning.launch_line import launch_line
-    from ascend_serving.bench.planning.result import Plan
-    from ascend_serving.bench.planning.workers import run_all
+    from ascend_serving.planning.launch_line import launch_line
+    from ascend_serving.planning.reports.plans import Plan
+    from ascend_serving.planning.trial import Arrivals
+    from ascend_serving.planning.workers import run_all
+
+    load = options.users or options.rate
+
+    def ours(sizing: "Sizing") -> dict[str, Any]:
+        if not (found := sizing.ours()):
+            return {"ours": None}
+        traffic, model, profile = sizing.traffic, options.model or "MODEL", found.profile
+        details: dict[str, Any] = {"ours": found, "spread": sizing.spread(found)}
+        if isinstance(traffic, Arrivals):
+            seats = traffic.rule_of_thumb_seats(found.load, sizing.goal.target.tpot)
+            details["rule_of_thumb_seats"] = seats
+            if load > found.load and not options.cards:
+                run = load, sizing.replica, sizing.goal, options.seed
+                details["one_replica"] = traffic.overloaded(*run)
+        return details | {
+            "launch_line": launch_line(model, sizing.line, flags, profile, found.seats)
+        }
 
     reasons = [_out_of_reach(sizing) for sizing in sizings]
     for reason in dict.fromkeys(filter(None, reasons)):
         workload.warn(f"the device cannot meet the target. {reason}")
-    tasks = {
-        (index, job): task
-        for index, sizing in enumerate(sizings)
-        if not reasons[index]
-        for job, task in (
-            ("vllm", sizing.vllm),
-            ("ours", sizing.ours),
-            ("one replica", partial(sizing.one_replica, options.rate)),
-        )
-        if not (options.cards and job == "one replica")
-    }
-    found = dict(zip(tasks, run_all(list(tasks.values())), strict=True))
+    in_reach = [sizing for sizing, reason in zip(sizings, reasons, strict=True) if not reason]
+    found = iter(run_all([task for each in in_reach for task in (each.vllm, partial(ours, each))]))
     _progress(None)
-    plans = []
-    for index, sizing in enumerate(sizings):
-        ours = found.get((index, "ours"))
-        details: dict[str, Any] = {}
-        if ours:
-            model, profile = options.model or "MODEL", sizing.replica.profile
-            is_overloaded = options.rate > ours.rate
-            details = {
-                "one_replica": found.get((index, "one replica")) if is_overloaded else None,
-                "rule_of_thumb_seats": sizing.rule_of_thumb_seats(ours.rate),
-                "launch_line": launch_line(model, sizing.line, flags, profile, ours.seats),
-            }
-        plans.append(
-            Plan(
-                sizing.costs,
-                sizing.sample,
-                sizing.target.ttft * 1e3,
-                sizing.target.tpot * 1e3,
-                sizing.target.max_ttft * 1e3,
-                options.attainment,
-                options.rate,
-                ours,
-                found.get((index, "vllm")),
-                reasons[index],
-                **details,
-            )
+    return [
+        Plan(
+            sizing.traffic,
+            sizing.goal.target.ttft * 1e3,
+            sizing.goal.target.tpot * 1e3,
+            options.attainment,
+            load,
+            vllm=None if reason else next(found),
+            out_of_reach=reason,
+            **({"ours": None} if reason else next(found)),
         )
-    return plans
+        for sizing, reason in zip(sizings, reasons, strict=True)
+    ]
 
 
 def _out_of_reach(sizing: "Sizing") -> str | None:
-    from ascend_serving.bench.verdict import describe_target
+    from ascend_serving.planning.reports.verdict import describe_target
+    from ascend_serving.traces.run import Record
 
-    trace, share, target = sizing.trace, sizing.share, sizing.target
+    trace, share, target = sizing.traffic.trace, sizing.share, sizing.goal.target
     longest = sizing.replica.config.model_config.max_model_len
     if (fitting := (trace.prompts + trace.outputs <= longest).mean()) < share:
         return (
             f"{1 - fitting:.0%} of the requests are longer than {longest:,} tokens. Raise "
             "--max-model-len, or use a profile with a larger KV cache."
         )
-    if sizing.reachable_share >= share:
+    targets = [sizing.goal.target_of(Record.of(trace, row)) for row in range(len(trace))]
+    if not any(targets):
+        return "All of the requests are background work, which has no target."
+    if (reachable := sizing.alone.share_within(targets)) >= share:
         return None
     best = sizing.alone.best_target(share)
     return (
-        f"Even alone on {sizing.replica.profile.name}, only {sizing.reachable_share:.0%} of the "
+        f"Even alone on {sizing.replica.profile.name}, only {reachable:.0%} of the "
         f"requests are within {describe_target(target.ttft * 1e3, target.tpot * 1e3)}. For "
         f"{share:.0%}, give more than "
         f"{describe_target(math.ceil(best.ttft * 1e3), math.ceil(best.tpot * 1e3))}, or use a "
@@ -341,10 +332,32 @@ def _out_of_reach(sizing: "Sizing") -> str | None:
     )
 
 
+def _reports(sizing: "Sizing", plan: "Plan") -> list["Report"]:
+    """Both schedulers at half, and all, of what each of them holds."""
+    from ascend_serving.planning.reports.report import make_report
+    from ascend_serving.planning.workers import run_all
+    from ascend_serving.simulation.coasting import Coasting
+
+    found = {each.load for each in (plan.ours, plan.vllm) if each}
+    loads = sorted({sizing.traffic.settable(min(found) / 2), *found}) if found else []
+    replicas = {"ascend-serving": sizing.replica}
+    if plan.vllm:
+        replicas["vLLM at its best"] = sizing.tuner.replica(plan.vllm.tuning)
+
+    def report(label: str, load: float) -> "Report":
+        run = Coasting(
+            sizing.traffic.clients(load, sizing.seed), replicas[label], sizing.seed
+        ).run()
+        run.label, run.rate = label, run.rate if run.users else load
+        return make_report(run, sizing.goal)
+
+    return run_all([partial(report, *each) for each in product(replicas, loads)])
+
+
 def _show(
     plans: list["Plan"], sizings: list["Sizing"], targets: int, options: argparse.Namespace
 ) -> None:
-    from ascend_serving.bench.tables import plans_as_text
+    from ascend_serving.planning.reports.tables import plans_as_text
 
     # Of a sweep, only each profile's middle target is told in full.
     told = plans[targets // 2 :: targets]
@@ -353,15 +366,15 @@ def _show(
     else:
         _print(plans_as_text(plans, told))
     if options.html:
-        from ascend_serving.bench.page import render_plans
+        from ascend_serving.planning.reports.page import render_plans
 
-        reports = sizings[targets // 2].reports(told[0].ours, told[0].vllm)
+        reports = _reports(sizings[targets // 2], told[0])
         options.html.write_text(render_plans(plans, told, reports), encoding="utf-8")
 
 
 def _show_splits(plans: list["Plan"], sizings: list["Sizing"], options: argparse.Namespace) -> None:
-    from ascend_serving.bench.planning.result import Splits
-    from ascend_serving.bench.tables import splits_as_text
+    from ascend_serving.planning.reports.plans import Splits
+    from ascend_serving.planning.reports.tables import splits_as_text
 
     splits = Splits(options.cards, plans)
     if options.json:
@@ -369,15 +382,20 @@ def _show_splits(plans: list["Plan"], sizings: list["Sizing"], options: argparse
     else:
         _print(splits_as_text(splits))
     if options.html:
-        from ascend_serving.bench.page import render_splits
+        from ascend_serving.planning.reports.page import render_splits
 
         index = [plan.profile for plan in plans].index(splits.best.profile)
-        reports = sizings[index].reports(plans[index].ours, plans[index].vllm)
+        reports = _reports(sizings[index], plans[index])
         options.html.write_text(render_splits(splits, reports), encoding="utf-8")
 
 
 def _print_json(plans: list["Plan"], options: argparse.Namespace, **more: object) -> None:
-    result = {"version": 1, "rate": options.rate, "plans": [plan.as_json() for plan in plans]}
+    result = {
+        "version": 1,
+        "rate": options.rate,
+        "users": options.users,
+        "plans": [plan.as_json() for plan in plans],
+    }
     print(json.dumps(result | more, indent=2))
 
 

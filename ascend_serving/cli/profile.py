@@ -3,22 +3,29 @@
 import argparse
 import asyncio
 import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ascend_serving.cli import workload
-from ascend_serving.cli.flags import prepare_for_reading
+from ascend_serving.cli.flags import prepare_for_reading, prepare_for_simulating
 from ascend_serving.errors import UserError
 
 if TYPE_CHECKING:
-    from ascend_serving.bench.profile import Profile
+    from ascend_serving.profiles.profile import Profile
 
+CARDS = "910b, 910b2, 910b3, 910b4, a3, 950, 310p, a100, h100, h200, rtx-pro-6000, or a file"
 _MAX_CARDS = 1024
 # With no --max-model-len, a model fits if there is room for one request this long.
 _SHORT_CONTEXT = 4096
 _LEAST_KV_TOKENS = 1024
 _KV_BYTES = {"auto": None, "bfloat16": 2, "float16": 2}
 _KV_BYTES |= dict.fromkeys(("fp8", "fp8_e4m3", "fp8_e5m2", "int8"), 1)
+_TOLERATED = 0.25
+_BUSY_HOST = (
+    " Plans with this profile will be as far off. If other work took the server's cores, or it was "
+    "overloaded, fit again without that."
+)
 _SIZES = ("tensor_parallel_size", "data_parallel_size")
 
 
@@ -62,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("Estimate it from a model's config and a card").add_argument
     add("--model", help="a folder with config.json, or a name on the hub")
-    add("--card", help="910b, a100, h100, h200, rtx-pro-6000, or a file")
+    add("--card", help=CARDS)
     add("--revision", help="the model's branch, tag or commit on the hub")
     add("--tensor-parallel-size", "-tp", type=_cards, default=1, metavar="N")
     add("--data-parallel-size", "-dp", type=_cards, default=1, metavar="N")
@@ -73,6 +80,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FORMAT",
         help="none, fp8, w8a8, w8a16, w4a8 or w4a16; default: the checkpoint's",
     )
+    add("--graphs", choices=("full", "piecewise", "none"), default="full", help="of decodes")
     add("--kv-cache-dtype", choices=_KV_BYTES, default="auto", help="default: the checkpoint's")
     add("--gpu-memory-utilization", type=_share, default=0.9, metavar="SHARE", help="default: 0.9")
     add("--max-model-len", type=_tokens, metavar="N", help="refuse unless such a request fits")
@@ -113,10 +121,10 @@ def _share(text: str) -> float:
 
 
 def _estimate(options: argparse.Namespace) -> "Profile":
-    from ascend_serving.bench.estimate.card import read_card
-    from ascend_serving.bench.estimate.costs import estimate
-    from ascend_serving.bench.estimate.deployment import Deployment
-    from ascend_serving.bench.estimate.model_files import CONFIG, read_model
+    from ascend_serving.profiles.estimate.card import read_card
+    from ascend_serving.profiles.estimate.costs import estimate
+    from ascend_serving.profiles.estimate.deployment import Deployment, Graphs
+    from ascend_serving.profiles.estimate.model_files import CONFIG, read_model
 
     card = read_card(options.card)
     place = Path(options.model)
@@ -134,6 +142,7 @@ def _estimate(options: argparse.Namespace) -> "Profile":
         options.enable_expert_parallel,
         options.gpu_memory_utilization,
         options.mean_context,
+        Graphs(options.graphs),
     )
     longest = options.max_model_len or min(model.max_length, _SHORT_CONTEXT)
     deployment.check(max(longest, _LEAST_KV_TOKENS))
@@ -147,9 +156,9 @@ def _estimate(options: argparse.Namespace) -> "Profile":
 
 
 def _fit(options: argparse.Namespace) -> "Profile":
-    from ascend_serving.bench.profile import fit_profile
-    from ascend_serving.bench.replay import Server
+    from ascend_serving.profiles.fit import fit_profile
     from ascend_serving.scheduler.cost.model import Work
+    from ascend_serving.traces.replay import Server
 
     server = Server(options.url, api_key=options.api_key)
     status = asyncio.run(server.fetch("/v1/ascend_serving/steps"))
@@ -165,4 +174,16 @@ def _fit(options: argparse.Namespace) -> "Profile":
         raise UserError(f"{options.url} is not an ascend-serving server. Check --url.") from None
     engine = "an emulated" if status.get("emulated") else "a real"
     source = f"fitted to {len(steps)} steps of {engine} engine"
-    return fit_profile(steps, name=options.name or "my device", source=source, **facts)
+    profile = fit_profile(steps, name=options.name or "my device", source=source, **facts)
+    prepare_for_simulating()
+
+    from ascend_serving.cli.flags import parse_simulated_line
+    from ascend_serving.planning.validation import against_served
+
+    line = parse_simulated_line(status.get("flags", []))
+    error, words = against_served(profile, line, status.get("requests", []))
+    if error is None or error > _TOLERATED:
+        workload.warn(words + _BUSY_HOST * bool(error))
+    else:
+        print(words, file=sys.stderr)
+    return profile.model_copy(update={"error": error})

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import os
+import sys
 
 from ascend_serving.cli import workload
 
@@ -22,14 +23,15 @@ def add_server_options(parser: argparse.ArgumentParser, default_url: str | None 
 def run(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="ascend-serving replay",
-        description="Send a trace to any OpenAI-compatible server, open loop, and report. "
+        description="Send a trace to any OpenAI-compatible server, and report. "
         "Exits 1 if no request completed.",
     )
     add = parser.add_argument
-    add("trace", nargs="+", metavar="TRACE", help="a request log, CSV or JSONL, or `synthetic`")
+    add("trace", nargs="+", metavar="TRACE", help=workload.TRACES)
     add_server_options(parser)
     add("--model", help="default: the first that the server lists")
     add("--rate", type=workload.positive, help="mean requests a second; inf sends all at once")
+    add("--users", type=workload.users, metavar="N", help="N clients go through its sessions")
     add(
         "--timeout", type=workload.positive, default=600, metavar="S", help="cancel after S seconds"
     )
@@ -40,28 +42,32 @@ def run(argv: list[str]) -> int:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from ascend_serving.bench.replay import Server, replay
-    from ascend_serving.bench.report import make_report
+    from ascend_serving.planning.reports.report import make_report
+    from ascend_serving.planning.score import Goal
+    from ascend_serving.traces.replay import Server, replay
 
     saved = workload.saved_reports(options)
     trace = workload.load_trace(options.trace, options)
-    if options.rate:
-        trace = trace.at_rate(options.rate)
     server = Server(options.url, options.model, options.api_key)
     if "tenant" in trace.labels and (cause := asyncio.run(server.why_tenants_are_unseen())):
         workload.warn(
             f"the split by tenant exists only in this report: {cause}. To test tenants, use our "
             "scheduler and the operator's key."
         )
+    sessions = None
+    if options.users:
+        sessions = workload.sessions_of(trace, asyncio.run(server.context()), options)
+        print(f"{sessions.describe()}.", file=sys.stderr)
+    clients = workload.clients_of(sessions or trace, options.users or options.rate, options)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(
         *columns, console=Console(stderr=True), transient=True, refresh_per_second=2
     ) as bar:
-        task = bar.add_task("Replaying", total=len(trace))
+        task = bar.add_task("Replaying", total=None if sessions else len(trace))
         result = asyncio.run(
-            replay(trace, server, options.seed, options.timeout, lambda: bar.advance(task))
+            replay(clients, server, options.seed, options.timeout, lambda: bar.advance(task))
         )
     result.label = options.label or result.label
-    report = make_report(result, workload.target_of(options, result.switches))
+    report = make_report(result, Goal(workload.target_of(options, result.switches)))
     workload.show_reports([report], saved, options)
     return 0 if report.completed else 1

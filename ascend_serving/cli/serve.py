@@ -9,11 +9,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ascend_serving.bench.emulation import launch as emulation
 from ascend_serving.cli.flags import command_parser, parse_line, prepare_environment, split_options
 from ascend_serving.cli.quick_check import refuse_launch_quickly
 from ascend_serving.errors import UserError
 from ascend_serving.ops.device import Device, DeviceError, select_device
+from ascend_serving.simulation.emulation import launch as emulation
 
 # The default of --shutdown-timeout. vLLM's own, 0, cuts off the answers in flight.
 DRAIN_SECONDS = 25

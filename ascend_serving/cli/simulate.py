@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import sys
 from collections.abc import Callable, Iterator
 from itertools import takewhile
 from typing import TYPE_CHECKING, TypeVar
@@ -16,8 +17,8 @@ from ascend_serving.cli.flags import (
 from ascend_serving.cli.quick_check import refuse_flags_quickly
 
 if TYPE_CHECKING:
-    from ascend_serving.bench.profile import Profile
-    from ascend_serving.bench.replica import Replica
+    from ascend_serving.profiles.profile import Profile
+    from ascend_serving.simulation.replica import Replica
 
 T = TypeVar("T")
 DEFAULT_PROFILE = "8b-910b"
@@ -45,8 +46,8 @@ def run(argv: list[str]) -> int:
         "simulate",
         "[TRACE]... [--profile P] [options] [launch flags]",
         "Run a trace through the real scheduler that the launch flags select, on a virtual clock.\n"
-        "TRACE is a request log, or an Azure CSV or Mooncake JSONL file.\n"
-        "Without one, the traffic is synthetic.",
+        f"TRACE is {workload.TRACES}.\n"
+        "Without one, the traffic is synthetic chat.",
     )
     add = parser.add_argument
     add(
@@ -58,9 +59,14 @@ def run(argv: list[str]) -> int:
     add(
         "--rate",
         type=_list_of(workload.positive),
-        default=[None],
         metavar="R,...",
         help="mean requests a second; inf queues all at once",
+    )
+    add(
+        "--users",
+        type=_list_of(workload.users),
+        metavar="N,...",
+        help="N clients go through the trace's sessions, turn by turn",
     )
     add(
         "--against",
@@ -85,29 +91,38 @@ def run(argv: list[str]) -> int:
     from rich.console import Console
     from rich.progress import track
 
-    from ascend_serving.bench.profile import read_profile
-    from ascend_serving.bench.report import make_report
+    from ascend_serving.planning.reports.report import make_report
+    from ascend_serving.profiles.profile import read_profile
 
     saved = workload.saved_reports(options)
     profile = read_profile(options.profile)
     trace = workload.load_trace(names, options)
     prepare_for_simulating()
 
-    from ascend_serving.bench.parallelism import NOT_GIVEN, run_replica, with_ranks_of
+    from ascend_serving.engine.launch.resolved import policy_of
+    from ascend_serving.planning.score import Goal
+    from ascend_serving.simulation.coasting import Coasting
+    from ascend_serving.simulation.replica import NOT_GIVEN, with_ranks_of
 
     line = parse_simulated_line(flags, **NOT_GIVEN)
     variants = list(_variants(line, with_ranks_of(line, profile, workload.warn), options))
-    workload.show_warnings(variants[0][1])
-    target = workload.target_of(options, variants[0][1].switches)
-    cases = [(*variant, rate) for variant in variants for rate in options.rate]
+    workload.show_warnings(own := variants[0][1])
+    policy = policy_of(own.config)
+    goal = Goal(workload.target_of(options, own.switches), policy.tenants if policy else {})
+    sessions = None
+    if options.users:
+        sessions = workload.sessions_of(trace, own.config.model_config.max_model_len, options)
+        print(f"{sessions.describe()}.", file=sys.stderr)
+    cases = [(*each, load) for each in variants for load in options.users or options.rate or [None]]
     reports = []
     console = Console(stderr=True)
-    for label, replica, static, rate in track(
+    for label, replica, static, load in track(
         cases, "Simulating", console=console, transient=True, auto_refresh=False
     ):
-        result = run_replica(trace.at_rate(rate) if rate else trace, replica, options.seed, static)
+        clients = workload.clients_of(sessions or trace, load, options)
+        result = Coasting(clients, replica, options.seed, static).run()
         result.label = label
-        reports.append(make_report(result, target))
+        reports.append(make_report(result, goal))
     workload.show_reports(reports, saved, options)
     return 0
 
@@ -116,17 +131,16 @@ def _variants(
     line: argparse.Namespace, profile: "Profile", options: argparse.Namespace
 ) -> Iterator[tuple[str, "Replica", bool]]:
     """The line and each baseline, at each batch limit: a label, a replica, and if it is static."""
-    from ascend_serving.bench.parallelism import one_rank
-    from ascend_serving.bench.replica import stock_line
+    from ascend_serving.simulation.replica import make_replica, stock_line
 
     for seats in options.batch_limits:
         suffix = f", {seats} seats" if seats else ""
         own = copy.copy(line)
         own.max_num_seqs = seats or line.max_num_seqs
-        replica = one_rank(own, profile)
+        replica = make_replica(own, profile)
         yield (options.label or replica.switches["scheduler"]) + suffix, replica, False
         for name, budget in options.against:
             stock = stock_line(own, budget)
             stock.enable_prefix_caching = replica.switches["prefix_caching"]
             label = f"{name}:{budget}" if budget else name
-            yield label + suffix, one_rank(stock, profile), name == "static"
+            yield label + suffix, make_replica(stock, profile), name == "static"

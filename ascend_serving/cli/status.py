@@ -49,7 +49,7 @@ def run(argv: list[str]) -> int:
     output.add_argument("--json", action="store_true", help="print the server's JSON")
     options = parser.parse_args(argv)
 
-    from ascend_serving.bench.replay import Server
+    from ascend_serving.traces.replay import Server
 
     def fetch() -> Any:
         path = "/v1/ascend_serving/status?" + urlencode({"request_id": options.request})

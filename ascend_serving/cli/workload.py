@@ -13,11 +13,17 @@ from ascend_serving.errors import UserError
 from ascend_serving.scheduler.job import Target
 
 if TYPE_CHECKING:
-    from ascend_serving.bench.replica import Replica
-    from ascend_serving.bench.report import Report
-    from ascend_serving.bench.trace import Trace
+    from ascend_serving.planning.reports.report import Report
+    from ascend_serving.simulation.replica import Replica
+    from ascend_serving.traces.clients import Clients
+    from ascend_serving.traces.sessions import Sessions
+    from ascend_serving.traces.trace import Trace
 
-_SYNTHETIC_REQUESTS = 500
+_SYNTHETIC_REQUESTS, _SYNTHETIC_SESSIONS = 500, 200
+TURNS, MOST_USERS = 300, 10_000
+TRACES = (
+    "a request log, a CSV or JSON file, a folder of sessions, `synthetic` or `synthetic-agents`"
+)
 _MAX_COUNT = 10_000_000
 _MAX_SCALE = 100
 
@@ -29,6 +35,10 @@ def positive(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} should be a number above 0")
+
+
+def seconds(text: str) -> float:
+    return 0 if text.strip("0.") == "" else positive(text)
 
 
 def _scale(text: str) -> float:
@@ -49,6 +59,12 @@ def count(text: str) -> int:
     return whole(text, least=1)
 
 
+def users(text: str) -> int:
+    if count(text) > MOST_USERS:
+        raise argparse.ArgumentTypeError(f"{text!r} should be at most {MOST_USERS}")
+    return int(text)
+
+
 def _tenant_mix(text: str) -> dict[str, float]:
     pairs = [part.strip().rpartition(":") for part in text.split(",")]
     mix = {name.strip(): positive(weight) for name, _, weight in pairs if name.strip()}
@@ -66,7 +82,12 @@ def _priority_mix(text: str) -> dict[int, float]:
 
 def add_trace_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("trace and target").add_argument
-    add("--requests", type=count, metavar="N", help="use only N requests")
+    add(
+        "--requests",
+        type=count,
+        metavar="N",
+        help="use only N requests; with --users, score N turns",
+    )
     add("--skip", type=whole, default=0, metavar="N", help="leave out the first N requests")
     add("--prompt-scale", type=_scale, default=1, metavar="X", help="multiply prompt lengths")
     add("--output-scale", type=_scale, default=1, metavar="X", help="multiply output lengths")
@@ -74,6 +95,12 @@ def add_trace_options(parser: argparse.ArgumentParser) -> None:
         "--time-unit",
         choices=("s", "ms", "us", "ns"),
         help="of numeric timestamps (default: that of Unix times, else s in CSV and ms in JSONL)",
+    )
+    add(
+        "--max-pause",
+        type=seconds,
+        metavar="S",
+        help="with --users, the longest pause (default: 300)",
     )
     add("--spread", action="store_true", help="space out requests that share a timestamp")
     add("--tenant-mix", type=_tenant_mix, metavar="a:3,b:1", help="draw tenants by these weights")
@@ -112,12 +139,17 @@ def writable(text: str) -> Path:
 def load_trace(
     names: list[str], options: argparse.Namespace, synthetic_requests: int = _SYNTHETIC_REQUESTS
 ) -> "Trace":
-    from ascend_serving.bench.trace import synthetic
-    from ascend_serving.bench.trace_file import read_trace
+    from ascend_serving.traces.formats.files import read_trace
+    from ascend_serving.traces.sessions import has_clock
+    from ascend_serving.traces.synthetic import synthetic, synthetic_agents
 
     paths = [Path(name) for name in names]
+    if options.users and options.rate:
+        raise UserError("With --users, each turn waits for the last, so it takes no --rate.")
     if names == ["synthetic"] and not paths[0].exists():
         trace = synthetic(options.skip + (options.requests or synthetic_requests), options.seed)
+    elif names == ["synthetic-agents"] and not paths[0].exists():
+        trace = synthetic_agents(_SYNTHETIC_SESSIONS, options.seed)
     else:
         for written in (getattr(options, "output", None), getattr(options, "html", None)):
             if written and written.resolve() in map(Path.resolve, paths):
@@ -125,7 +157,12 @@ def load_trace(
                     f"The report would overwrite the trace {written}. Name another file."
                 )
         trace = read_trace(paths, options.time_unit, lambda doubt: warn(f"{names[0]}: {doubt}"))
-    trace = trace.window(options.skip, options.requests)
+    if not (options.users or has_clock(trace)):
+        raise UserError(
+            f"{names[0]} has agents, who send a turn only when the last has ended. Say how many "
+            "there are at once, as with --users 16."
+        )
+    trace = trace.window(options.skip, None if options.users else options.requests)
     trace = trace.spread() if options.spread else trace
     for label in ("tenant", "priority"):
         if weights := getattr(options, f"{label}_mix"):
@@ -133,15 +170,38 @@ def load_trace(
     return trace.scaled(options.prompt_scale, options.output_scale)
 
 
+def sessions_of(trace: "Trace", context: float, options: argparse.Namespace) -> "Sessions":
+    from ascend_serving.traces.sessions import MAX_PAUSE, Sessions
+
+    return Sessions.of(
+        trace, context, MAX_PAUSE if options.max_pause is None else options.max_pause
+    )
+
+
+def clients_of(
+    traffic: "Trace | Sessions", load: float | None, options: argparse.Namespace
+) -> "Clients":
+    """`load` is a number of users for sessions, and otherwise a rate."""
+    from ascend_serving.traces.clients import ClosedLoop, OpenLoop
+    from ascend_serving.traces.sessions import Sessions
+
+    if not isinstance(traffic, Sessions):
+        return OpenLoop(traffic.at_rate(load) if load else traffic)
+    assert load
+    return ClosedLoop(
+        traffic, int(load), options.requests or max(TURNS, 4 * int(load)), options.seed
+    )
+
+
 def target_of(options: argparse.Namespace, switches: dict[str, object]) -> Target:
-    def seconds(name: str) -> float:
+    def given(name: str) -> float:
         return float(str(getattr(options, name) or switches.get(name) or math.inf)) / 1000
 
-    return Target(seconds("ttft_ms"), seconds("tpot_ms"))
+    return Target(given("ttft_ms"), given("tpot_ms"))
 
 
 def saved_reports(options: argparse.Namespace) -> list["Report"]:
-    from ascend_serving.bench.report import read_reports
+    from ascend_serving.planning.reports.report import read_reports
 
     return [report for path in options.compare for report in read_reports(path)]
 
@@ -152,14 +212,14 @@ def show_reports(
     from rich.console import Console
     from rich.text import Text
 
-    from ascend_serving.bench.report import to_json
-    from ascend_serving.bench.tables import as_tables
-    from ascend_serving.bench.verdict import by_label, verdict
+    from ascend_serving.planning.reports.report import to_json
+    from ascend_serving.planning.reports.tables import as_tables
+    from ascend_serving.planning.reports.verdict import by_label, verdict
 
     if options.output:
         options.output.write_text(to_json(reports))
     if options.html:
-        from ascend_serving.bench.page import render_page
+        from ascend_serving.planning.reports.page import render_page
 
         options.html.write_text(render_page([*reports, *saved]), encoding="utf-8")
     if options.json:

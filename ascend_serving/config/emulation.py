@@ -5,7 +5,7 @@ import os
 
 # Holds the profile as JSON. vLLM's processes inherit it, and choose their platform by it.
 PROFILE_VARIABLE = "_ASCEND_SERVING_EMULATED_PROFILE"
-PLATFORM = "ascend_serving.bench.emulation.platform.EmulatedPlatform"
+PLATFORM = "ascend_serving.simulation.emulation.platform.EmulatedPlatform"
 
 
 def emulated_device() -> str | None:

@@ -77,7 +77,7 @@ class Middleware:
         api_processes = self._api_processes = app.state.args.api_server_count or 1
         self._drain = Drain(client, app.state.server, api_processes)
         self._buckets = TokenBuckets.of_this_server(api_processes)
-        self._books = Books(client.vllm_config, self._access.tenants)
+        self._books = app.state.books = Books(client.vllm_config, self._access.tenants)
         self._health = Health(client)
         self._metrics = EngineMetrics(client.vllm_config)
         self._metrics.register()

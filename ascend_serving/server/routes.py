@@ -1,6 +1,7 @@
 """Our routes. They are under /v1, so that vLLM's API key guards them."""
 
 import asyncio
+import json
 from collections.abc import Awaitable
 from http import HTTPStatus
 from typing import Annotated, Any, TypeVar
@@ -9,6 +10,7 @@ from fastapi import APIRouter, HTTPException, Query, Request
 
 from ascend_serving.config.emulation import emulated_device
 from ascend_serving.config.request_log import request_log_path
+from ascend_serving.config.schema import SCHEDULER
 from ascend_serving.engine.compat.recording import call_every_engine, within
 from ascend_serving.engine.launch.resolved import policy_of, summary_of
 from ascend_serving.engine.protocol import STATUS, STEPS
@@ -51,4 +53,25 @@ async def steps(request: Request) -> dict[str, Any]:
             404, "Steps are timed only with our scheduler, or with ASCEND_SERVING_REQUEST_LOG set."
         )
     steps = await _answer(client.engine_core.call_utility_async(STEPS))
-    return steps | {"emulated": emulated_device()}
+    served = {
+        "requests": list(request.app.state.books.answers),
+        "flags": _flags(client.vllm_config),
+    }
+    return steps | served | {"emulated": emulated_device()}
+
+
+def _flags(config: Any) -> list[str]:
+    """Those that a simulation of this server needs."""
+    scheduler, policy = config.scheduler_config, policy_of(config)
+    flags = [
+        f"--max-num-seqs={scheduler.max_num_seqs}",
+        f"--max-num-batched-tokens={scheduler.max_num_batched_tokens}",
+        f"--{'' if config.cache_config.enable_prefix_caching else 'no-'}enable-prefix-caching",
+    ]
+    if not policy:
+        return flags
+    summary = summary_of(config)
+    slo = {key: summary[key] for key in ("ttft_ms", "tpot_ms") if summary.get(key)}
+    keys = {"enabled": True, "chunked_prefill_enabled": policy.chunking, "constraints": "engine"}
+    keys |= {"chunk_size": policy.step_tokens if policy.chunking else None, "slo": slo or None}
+    return [*flags, "--additional-config", json.dumps({SCHEDULER: keys})]

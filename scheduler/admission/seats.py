@@ -102,6 +102,11 @@ class Admission:
             self.decoding = [other for other in self.decoding if other not in victims]
             self._remove(victims)
 
+    def clear_the_idle(self, job: Job, granted: Collection[Job]) -> None:
+        """A shared block counts for none of its holders. With no end to wait for, they all go."""
+        if not self._growing():
+            self.displace(self.as_victims(self.weaker(job, granted)))
+
     def _remove(self, jobs: Collection[Job]) -> None:
         self._loras = None
         for group in (self.prefilling, self.landed, self.over_quota, self.sessions):

@@ -112,6 +112,7 @@ class Fill:
         if obstacle := admission.obstacle(job, blocks):
             victims = admission.victims(job, blocks, self.step.grants, going)
         if victims is None:
+            admission.clear_the_idle(job, self.step.grants)
             return obstacle
 
         if admission.engine.has_connector and not job.admitted:

@@ -10,13 +10,13 @@ import pytest
 import torch
 import yaml
 
-from ascend_serving.bench.run import Outcome
 from ascend_serving.cli.check import check_line
 from ascend_serving.config.ascend_keys import RECOMPUTE
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.scheduler_choice import OUR_SCHEDULER
 from ascend_serving.engine.launch.resolved import launch_of
 from ascend_serving.ops.device import Device
+from ascend_serving.traces.run import Outcome
 from tests.npu.stack import IS_0_23, configure
 from tests.support.deployments import DEPLOYMENTS, SLO, node, options, write_experts
 from tests.support.harness import MODES, Watched, ours, trace

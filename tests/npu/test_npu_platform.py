@@ -1,13 +1,13 @@
 import pytest
 from vllm.platforms import current_platform
 
-from ascend_serving.bench.run import Outcome
-from ascend_serving.bench.trace import synthetic
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.scheduler_choice import OUR_SCHEDULER
 from ascend_serving.engine.compat import ascend, check
 from ascend_serving.engine.launch.resolved import launch_of
 from ascend_serving.engine.plugin import cpu_platform
+from ascend_serving.traces.run import Outcome
+from ascend_serving.traces.synthetic import synthetic
 from tests.npu.stack import IS_0_23, configure
 from tests.support.deployments import write_experts
 from tests.support.harness import MODES, ours, trace, watch

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ascend_serving.bench.run import Outcome
+from ascend_serving.traces.run import Outcome
 from tests.support.against_vllm import BALANCE, RECOMPUTE, run_once
 from tests.support.deployments import node
 from tests.support.features import Extras, Features, run_with

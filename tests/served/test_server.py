@@ -8,8 +8,8 @@ import httpx
 import openai
 import pytest
 
-from ascend_serving.bench.profile import read_profile
 from ascend_serving.cli.main import main
+from ascend_serving.profiles.profile import read_profile
 from ascend_serving.scheduler.cost.model import Work
 from tests.support.models import REAL_MODEL, real_model
 from tests.support.serving import metric, serving, wait_for

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from ascend_serving.bench.trace_file import read_trace
+from ascend_serving.traces.formats.files import read_trace
 from tests.support.clients import http
 from tests.support.serving import serving, wait_for, write_tiny_model
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from vllm.lora.request import LoRARequest
 from vllm.v1.request import RequestStatus
 
-from ascend_serving.bench.run import Outcome
+from ascend_serving.traces.run import Outcome
 from tests.support.harness import MODES, Watched, ours, trace, watch
 
 pytestmark = pytest.mark.each_vllm

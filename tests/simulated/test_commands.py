@@ -7,9 +7,10 @@ import sys
 
 import pytest
 
-from ascend_serving.bench.profile import fit_profile, read_profile, shipped_profiles
 from ascend_serving.cli.main import COMMANDS, main
 from ascend_serving.cli.status import MEANINGS
+from ascend_serving.profiles.fit import fit_profile
+from ascend_serving.profiles.profile import read_profile, shipped_profiles
 from ascend_serving.scheduler.admission.reason import Reason
 from ascend_serving.scheduler.cost.model import Work
 from tests.support.deployments import flag, node

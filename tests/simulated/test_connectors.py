@@ -4,9 +4,9 @@ from statistics import median
 
 import pytest
 
-from ascend_serving.bench.run import Outcome
 from ascend_serving.engine.compat.scheduler import ALIGNMENT, BLOCKS_KEPT, LOAD_LIMIT
 from ascend_serving.engine.scheduling.status import describe
+from ascend_serving.traces.run import Outcome
 from tests.support.features import Extras, Featured, Features, equipped, run_with
 from tests.support.harness import SLO, ours, stock, trace
 

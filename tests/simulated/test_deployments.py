@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import pytest
 
-from ascend_serving.bench.run import Outcome
-from ascend_serving.bench.trace import synthetic
 from ascend_serving.engine.compat import drafts
 from ascend_serving.errors import UserError
 from ascend_serving.scheduler.job import Target
+from ascend_serving.traces.run import Outcome
+from ascend_serving.traces.synthetic import synthetic
 from tests.support.features import Features, equipped
-from tests.support.harness import SLO, Watched, ours, stock, trace, watch
+from tests.support.harness import SLO, Watched, attainment, ours, stock, trace, watch
 
 pytestmark = pytest.mark.each_vllm
 varies_drafts = pytest.mark.skipif(not drafts.TABLE.exists, reason="this vLLM has one length")
@@ -114,7 +114,7 @@ def test_a_decode_node_lets_a_burst_wait_to_keep_the_batch_on_time():
     flags, big = node("kv_consumer"), {"kv_tokens": 1_000_000}
     slo = {"ttft_ms": 5000, "tpot_ms": 35}
     runs = (watch(workload, r) for r in (stock(flags, **big), ours(flags, slo=slo, **big)))
-    theirs, run = (each.result.attainment(target) for each in runs)
+    theirs, run = (attainment(each, target) for each in runs)
     assert run > theirs + 0.2
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from ascend_serving.bench.stand_ins import AskedSpeculation
 from ascend_serving.engine.compat import drafts
+from ascend_serving.simulation.stand_ins import AskedSpeculation
 from tests.support.features import Features, equipped
 from tests.support.harness import SLO, Watched, ours, trace
 

@@ -15,10 +15,10 @@ from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput
 from vllm.v1.request import Request
 from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadWorkerMetadata
 
-from ascend_serving.bench.profile import read_profile
-from ascend_serving.bench.replica import Replica
 from ascend_serving.engine.protocol import refusal_in
+from ascend_serving.profiles.profile import read_profile
 from ascend_serving.scheduler.admission.overload import Refusal
+from ascend_serving.simulation.replica import Replica
 from tests.support.features import give_encoder
 from tests.support.harness import SLO, Watched, answer, ours, trace
 from tests.support.launch_lines import CHUNKING, S

@@ -5,9 +5,9 @@ from itertools import pairwise
 
 import pytest
 
-from ascend_serving.bench.run import Outcome
 from ascend_serving.engine.compat.scheduler import ENDS_IN_BLOCK
 from ascend_serving.engine.scheduling.status import describe
+from ascend_serving.traces.run import Outcome
 from tests.support.features import Extras, Featured, Features, equipped, run_with
 from tests.support.harness import MODES, SLO, ours, stock, trace
 

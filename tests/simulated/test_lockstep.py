@@ -1,20 +1,16 @@
 """Ranks in lock-step on the virtual clock, under vLLM's own scheduler."""
 
-from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 
-from ascend_serving.bench.lockstep import Lockstep
-from ascend_serving.bench.run import Outcome
+from ascend_serving.traces.run import Outcome
 from tests.support.harness import stock, trace
-from tests.support.ranks import LOCKSTEP
-
-EXACT = LOCKSTEP.model_copy(update={"noise": 0})
+from tests.support.ranks import in_lockstep
 
 
 def simulate(flags, *rows, ranks=2):
-    return Lockstep(trace(*rows), replace(stock(flags), profile=EXACT), ranks)
+    return in_lockstep(trace(*rows), stock(flags), ranks, noise=0)
 
 
 @pytest.mark.each_vllm
@@ -39,7 +35,7 @@ def test_a_request_goes_to_the_rank_with_the_fewest():
     with simulation.clock():
         while simulation.now < 1.5:
             simulation.advance()
-    assert [list(rank.requests) for rank in simulation.ranks] == [["0"], ["2"]]
+    assert [list(rank.requests) for rank in simulation.schedulers] == [["0"], ["2"]]
 
 
 def test_the_prefill_interval_puts_the_ranks_prefill_in_the_same_steps():

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ascend_serving.bench.trace import synthetic
 from ascend_serving.engine.scheduling.status import describe
 from ascend_serving.scheduler.job import Target
-from tests.support.harness import DEVICES, SLO, Watched, ours, stock, trace, watch
+from ascend_serving.traces.synthetic import synthetic
+from tests.support.harness import DEVICES, SLO, Watched, attainment, ours, stock, trace, watch
 
 WARM_UP = [(0.5 * i, 300 + 400 * (i % 4), 20) for i in range(10)]
 
@@ -41,7 +41,7 @@ def test_hard_devices(device, rate, tpot):
     workload, target = synthetic(120, 3).at_rate(rate), Target(2, tpot / 1000)
     theirs = watch(workload, on(device, stock("--max-num-batched-tokens 2048"))).result
     run = watch(workload, on(device, ours(slo=SLO | {"tpot_ms": tpot}))).result
-    assert run.attainment(target) >= theirs.attainment(target)
+    assert attainment(run, target) >= attainment(theirs, target)
     assert run.duration < theirs.duration / 0.9
     assert mean_latency(run) < 1.25 * mean_latency(theirs)
     assert worst_wait(run.records) < 20
@@ -75,7 +75,7 @@ def test_overload_is_reported_and_goodput_is_protected():
     assert not describe(run.scheduler)["overloaded"]
     run.until(lambda: run.now > 25)
     assert describe(run.scheduler)["overloaded"]
-    assert run.run().attainment(Target(2, 0.05)) > 0.4
+    assert attainment(run.run(), Target(2, 0.05)) > 0.4
 
 
 @pytest.mark.parametrize("tpot_ms", [12, 16.5])
@@ -88,7 +88,7 @@ def test_a_bystander_is_unharmed_by_anothers_tight_target(tpot_ms):
 def test_a_prompt_is_served_at_once_after_a_pause_of_the_engine():
     run = Watched(trace(*WARM_UP, *[(6, 100, 2000)] * 4, (26, 1500, 1)), ours(slo=SLO))
     run.until(lambda: run.now > 7)
-    run._device_free += 19
+    run.group.free_at += 19
     run.until(lambda: run.records[-1].token_times)
     assert run.records[-1].ttft < 0.4
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from ascend_serving.bench.run import Outcome
 from ascend_serving.engine.protocol import call_header
+from ascend_serving.traces.run import Outcome
 from tests.support.features import Extras, Features, run_with
 from tests.support.harness import SLO, ours, trace, watch
 

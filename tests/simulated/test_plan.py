@@ -8,29 +8,29 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ascend_serving.bench.lockstep import simulation_of
-from ascend_serving.bench.planning.arithmetic import Costs
-from ascend_serving.bench.planning.baseline import BUDGETS, Tuning, climb
-from ascend_serving.bench.planning.coasting import CoastingSimulation, quick_simulation
-from ascend_serving.bench.planning.result import Capacity, Plan, Splits
-from ascend_serving.bench.planning.sample import (
+from ascend_serving.cli.check import check_line
+from ascend_serving.cli.flags import parse_simulated_line
+from ascend_serving.cli.main import main
+from ascend_serving.ops.device import Device
+from ascend_serving.planning.arithmetic import Costs
+from ascend_serving.planning.coasting import CoastingSimulation, quick_simulation
+from ascend_serving.planning.reports.plans import Capacity, Plan, Splits
+from ascend_serving.planning.sample import (
     Part,
     Sample,
     busiest_hour,
     take_sample,
     worst_burst,
 )
-from ascend_serving.bench.planning.sizing import Sizing
-from ascend_serving.bench.planning.trial import Goal, Laps, holds
-from ascend_serving.bench.profile import read_profile
-from ascend_serving.bench.replica import make_replica
-from ascend_serving.bench.simulate import Simulation
-from ascend_serving.bench.trace import Trace, synthetic
-from ascend_serving.cli.check import check_line
-from ascend_serving.cli.flags import parse_simulated_line
-from ascend_serving.cli.main import main
-from ascend_serving.ops.device import Device
+from ascend_serving.planning.sizing import Sizing
+from ascend_serving.planning.trial import Goal, Laps, holds
+from ascend_serving.planning.tuner import BUDGETS, Tuning, climb
+from ascend_serving.profiles.profile import read_profile
 from ascend_serving.scheduler.job import Target
+from ascend_serving.simulation.loop import Simulation, simulation_of
+from ascend_serving.simulation.replica import make_replica
+from ascend_serving.traces.synthetic import synthetic
+from ascend_serving.traces.trace import Trace
 from tests.support.deployments import EXPERTS, flag, node
 
 PROFILE = read_profile("8b-910b")

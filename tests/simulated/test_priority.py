@@ -2,7 +2,7 @@
 
 import pytest
 
-from ascend_serving.bench.run import Outcome
+from ascend_serving.traces.run import Outcome
 from tests.support.harness import MODES, ours, trace, watch
 
 

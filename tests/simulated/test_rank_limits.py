@@ -1,6 +1,7 @@
 """Quotas and queue limits over several ranks, each a real scheduler on a simulated clock."""
 
 import asyncio
+import math
 from collections import Counter
 from dataclasses import replace
 from functools import partial
@@ -11,20 +12,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ascend_serving.bench.run import Outcome
 from ascend_serving.engine.compat.recording import ENGINE_CORE
 from ascend_serving.engine.protocol import Terms, terms_header
 from ascend_serving.scheduler.settings import QueueLimits
 from ascend_serving.server.limits.ranks import RankLimits
+from ascend_serving.traces.run import Outcome
 from tests.support.harness import Watched, ours, trace
 
 ROUND = 0.1
 
 
 class Rank(Watched):
-    def _give_up(self):
+    def _give_up(self, scheduler):
         """A rank may rightly idle for long, while others hold its tenant's places."""
-        self._idle_steps = 0
 
     async def call(self, method, *args):
         def sent(value):
@@ -56,11 +56,9 @@ class Server:
             has_news = asyncio.run(exchange())
             self._now += ROUND / 5 if has_news else ROUND
             while busy and (rank := min(busy, key=lambda rank: rank.now)).now < self._now:
-                if not rank.scheduler.has_requests():  # or it would skip ahead to its next arrival
-                    arrivals = [record.arrival for record in rank.records[rank._next_arrival :]]
-                    if arrivals and arrivals[0] > self._now:
-                        rank.now = self._now
-                        continue
+                if not rank.group.has_work and self._now < rank.clients.due < math.inf:
+                    rank.now = self._now  # or it would skip ahead to its next arrival
+                    continue
                 with rank.clock():
                     if not rank.advance():
                         del busy[rank]

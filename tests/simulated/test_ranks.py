@@ -5,13 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from ascend_serving.bench.lockstep import Lockstep
-from ascend_serving.bench.run import Outcome
-from ascend_serving.bench.trace import synthetic
 from ascend_serving.scheduler.cost.model import Work
 from ascend_serving.scheduler.job import NO_TARGET, Target
+from ascend_serving.traces.run import Outcome
+from ascend_serving.traces.synthetic import synthetic
 from tests.support.harness import ours, stock, trace
-from tests.support.ranks import LOCKSTEP
+from tests.support.ranks import LOCKSTEP, in_lockstep
 
 SLO, TARGET = {"ttft_ms": 3000, "tpot_ms": 70}, Target(3, 0.07)
 OVERLAP = ["--async-scheduling", "--no-async-scheduling"]
@@ -20,7 +19,7 @@ WARM_UP = [(2.0 * n, 300 * (n + 1), 12) for n in range(12)]
 
 
 def simulate(workload, replica, ranks=2):
-    simulation = Lockstep(workload, replace(replica, profile=LOCKSTEP), ranks)
+    simulation = in_lockstep(workload, replica, ranks)
     simulation.run()
     return simulation
 
@@ -86,12 +85,12 @@ DECODE_NODE = '--kv-transfer-config {"kv_connector":"MooncakeConnectorV1","kv_ro
     ],
 )
 def test_a_rank_needs_the_others_only_where_it_may_hold_prefill(flags, keys, needs):
-    (rank, _) = Lockstep(trace((0, 100, 2)), ours(flags, **keys), 2).schedulers
+    (rank, _) = in_lockstep(trace((0, 100, 2)), ours(flags, **keys)).schedulers
     assert rank.planner.needs_others() == rank.planner.report(0.0).needs_others == needs
 
 
 def test_a_reload_starts_and_stops_the_sharing():
-    simulation = Lockstep(trace((0, 100, 300)), replace(ours(), profile=LOCKSTEP), 2)
+    simulation = in_lockstep(trace((0, 100, 300)), ours())
     busy, idle = (scheduler.planner for scheduler in simulation.schedulers)
     for target, learns in [(NO_TARGET, False), (TARGET, True), (NO_TARGET, False)] * 2:
         busy.reconfigure(replace(busy.settings, target=target))

@@ -5,10 +5,10 @@ import math
 import numpy as np
 import pytest
 
-from ascend_serving.bench.run import Outcome
-from ascend_serving.bench.trace import synthetic
 from ascend_serving.scheduler.job import Target
-from tests.support.harness import SLO, Watched, ours, stock, trace, watch
+from ascend_serving.traces.run import Outcome
+from ascend_serving.traces.synthetic import synthetic
+from tests.support.harness import SLO, Watched, attainment, ours, stock, trace, watch
 
 TARGET = Target(2, 0.05)
 # Gives the cost model something to learn from before the part under test.
@@ -131,10 +131,10 @@ def test_a_target_that_the_device_cannot_meet_still_batches():
 def test_more_requests_meet_the_target_than_under_any_fixed_budget():
     workload = synthetic(250, 1).at_rate(9)
     best = max(
-        watch(workload, stock(f"--max-num-batched-tokens {budget}")).result.attainment(TARGET)
+        attainment(watch(workload, stock(f"--max-num-batched-tokens {budget}")), TARGET)
         for budget in (384, 512, 1024)
     )
-    assert watch(workload, ours(slo=SLO)).result.attainment(TARGET) > best + 0.15
+    assert attainment(watch(workload, ours(slo=SLO)), TARGET) > best + 0.15
 
 
 @pytest.mark.slow

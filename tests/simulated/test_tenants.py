@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
-from ascend_serving.bench.run import Outcome
 from ascend_serving.engine.protocol import call_header
 from ascend_serving.engine.scheduling.status import describe
+from ascend_serving.traces.run import Outcome
 from tests.support.harness import MODES, SLO, Watched, ours, trace, watch
 
 WFQ = "--scheduling-policy wfq --priority-weights a:3,b:1 --max-model-len 4096"

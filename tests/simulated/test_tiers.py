@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from ascend_serving.bench.run import Outcome
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.scheduler.job import Target
 from ascend_serving.scheduler.settings import PolicyName, Tenant
+from ascend_serving.traces.run import Outcome
 from tests.support.harness import MODES, SLO, Watched, ours, trace, watch
 
 NIGHT = {"night": {"background": True}}

@@ -17,11 +17,11 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
-from ascend_serving.bench.run import Outcome
 from ascend_serving.config.ascend_keys import RECOMPUTE
 from ascend_serving.engine.compat.scheduler import BLOCKS_KEPT, LOAD_LIMIT
 from ascend_serving.scheduler.job import NO_TARGET, Target
 from ascend_serving.scheduler.settings import OrderName, PolicyName, Tenant
+from ascend_serving.traces.run import Outcome
 from tests.support.deployments import node
 from tests.support.features import Extras, Featured, Features, equipped, with_policy
 from tests.support.harness import DEVICES, ours, stock, trace
@@ -131,7 +131,9 @@ class Checked(Featured):
         # The stated holds: room is kept for KV that is on its way, and refusals go out first.
         held = output.preempted_req_ids or policy._loading or policy._shed
         held = held or output.finished_req_ids or scheduler.view.is_paused()
-        busy = any(step.output.total_num_scheduled_tokens for step in self._in_flight)
+        # An aborted load keeps its blocks until it lands.
+        held = held or any(request.is_finished() for request in scheduler.requests.values())
+        busy = any(s.work.tokens for _, steps in self.group.in_flight for s in steps.values())
         if not (output.total_num_scheduled_tokens or busy or held):
             assert not self._vllm_would_schedule(), f"idle, with the limit {policy.limit}"
         return super()._execute(output)

@@ -9,7 +9,7 @@ from collections import Counter
 
 from vllm.v1.request import RequestStatus
 
-from ascend_serving.bench.run import Outcome
+from ascend_serving.traces.run import Outcome
 from tests.support.harness import MODES, Watched, ours, trace
 
 SEATS, QUOTA = 6, 2

@@ -22,10 +22,10 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
-from ascend_serving.bench.replica import Replica
-from ascend_serving.bench.run import Outcome
-from ascend_serving.bench.stand_ins import AskedSpeculation
 from ascend_serving.engine.compat.scheduler import ALIGNMENT, LOAD_LIMIT
+from ascend_serving.simulation.replica import Replica
+from ascend_serving.simulation.stand_ins import AskedSpeculation
+from ascend_serving.traces.run import Outcome
 from tests.support.harness import Watched
 from tests.support.kv_layers import mamba_layer, window_layer
 
@@ -232,8 +232,8 @@ class Featured(Watched):
     def extras_of(self, request):
         return self.extras.get(int(request.request_id), Extras())
 
-    def _request(self, index, record):
-        request = super()._request(index, record)
+    def _request(self, index):
+        request = super()._request(index)
         extras = self.extras_of(request)
         request.sampling_params.extra_args |= extras.keys
         request.mm_features = [
@@ -251,7 +251,7 @@ class Featured(Watched):
             request.kv_transfer_params = {"do_remote_prefill": True}
         request.resumable = extras.idles_for is not None
         if extras.limited or request.resumable:
-            request.max_tokens = self._outputs[index]
+            request.max_tokens = self.records[index].answer_tokens
         if extras.grammar_seconds is not None:
             request.structured_output_request = Grammar(self, self.now + extras.grammar_seconds)
             request.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
@@ -288,8 +288,9 @@ class Featured(Watched):
                 self.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
                 self.aborted.add(int(request.request_id))
                 del self.requests[request.request_id]
-        self._deliver_arrivals()
-        if not (self._in_flight or self.scheduler.has_requests()):
+        while self.clients.due <= self.now:
+            self._send()
+        if not (self.group.in_flight or self.group.has_work):
             if self._on_drained:
                 self._on_drained()
                 return True
@@ -298,17 +299,15 @@ class Featured(Watched):
                 refusals, next_refusal = self.scheduler.refuse_at_rest()
                 self._receive(refusals)
                 due.append(next_refusal)
-            arrivals = [record.arrival for record in self.records[self._next_arrival :][:1]]
-            if (when := min(due, default=math.inf)) < min(arrivals, default=math.inf):
+            if (when := min(due, default=math.inf)) < self.clients.due:
                 self.now = max(self.now, when)
                 return True
         return super().advance()
 
-    def _give_up(self):
+    def _give_up(self, scheduler):
         """Waiting for a connector or a grammar is no hang."""
-        self._idle_steps = 0
         if not self.waits_for_input():
-            super()._give_up()
+            super()._give_up(scheduler)
 
     def waits_for_input(self):
         connector = self.scheduler.connector
@@ -318,12 +317,12 @@ class Featured(Watched):
         blocked = (RequestStatus.WAITING, RequestStatus.PREEMPTED, RequestStatus.RUNNING)
         return asks_again or any(r.status not in blocked for r in self.scheduler.requests.values())
 
-    def _finish(self, step):
+    def _finish(self, scheduler, step):
         if connector := self.scheduler.connector:
-            loaded = {i for i, end in connector.loads.items() if end <= max(self.now, step.end)}
+            loaded = {i for i, end in connector.loads.items() if end <= self.now}
             connector.loads = {i: end for i, end in connector.loads.items() if i not in loaded}
             step.result.kv_connector_output = KVConnectorOutput(finished_recving=loaded)
-        super()._finish(step)
+        super()._finish(scheduler, step)
 
     def _receive(self, outputs):
         before = list(self.requests.values())

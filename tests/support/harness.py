@@ -6,12 +6,13 @@ from functools import cache
 
 import numpy as np
 
-from ascend_serving.bench.profile import read_profile
-from ascend_serving.bench.replica import make_replica
-from ascend_serving.bench.simulate import Simulation
-from ascend_serving.bench.trace import Trace
 from ascend_serving.cli.flags import parse_line
 from ascend_serving.engine.compat.emulation import runner_output
+from ascend_serving.planning.score import Goal
+from ascend_serving.profiles.profile import Profile
+from ascend_serving.simulation.loop import Simulation
+from ascend_serving.simulation.replica import make_replica
+from ascend_serving.traces.trace import Trace
 
 SLO = {"ttft_ms": 2000, "tpot_ms": 50}
 MODES = {
@@ -20,9 +21,22 @@ MODES = {
     "slo": {"slo": SLO},
 }
 
-_BASE = read_profile("8b-910b")
+PLAIN = Profile(
+    name="plain",
+    source="made up: a dense model, with no fixed cost for prefill",
+    floor_ms=15,
+    base_ms=5,
+    token_us=70,
+    context_ns=100,
+    pair_ns=4,
+    draft_ms=1.8,
+    transfer_us=8.7,
+    tile=128,
+    kv_tokens=310_000,
+    block_size=128,
+)
 DEVICES = {
-    name: _BASE.model_copy(update=changes)
+    name: PLAIN.model_copy(update=changes)
     for name, changes in {
         "dense": {},
         "eager": {"prefill_floor_ms": 80},
@@ -36,7 +50,7 @@ DEVICES = {
 
 @cache
 def _replica(flags, config, kv_tokens):
-    profile = _BASE.model_copy(update={"kv_tokens": kv_tokens})
+    profile = PLAIN.model_copy(update={"kv_tokens": kv_tokens})
     line = parse_line(
         ["model", "--no-enable-prefix-caching", *flags.split(), "--additional-config", config]
     )
@@ -74,12 +88,12 @@ class Watched(Simulation):
 
     def __init__(self, *args, on_request=lambda request: None, **kwargs):
         super().__init__(*args, **kwargs)
-        self.steps = []
+        (self.scheduler,), (self.group,), self.steps = self.schedulers, self.groups, []
         self._on_request = on_request
         self._free_at_start = self.scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
 
-    def _request(self, index, record):
-        request = super()._request(index, record)
+    def _request(self, index):
+        request = super()._request(index)
         self._on_request(request)
         return request
 
@@ -107,6 +121,10 @@ class Watched(Simulation):
         assert not (policy._order or policy.quotas._taken or policy.quotas._held)
         assert not (policy._present or policy._lateness._jobs or policy._turns._next)
         assert not any(getattr(scheduler.encoder_cache_manager, "cached", {}).values())
+
+
+def attainment(run, target):
+    return Goal(target).score(run.records).attainment
 
 
 def watch(*args, **kwargs):

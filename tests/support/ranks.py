@@ -1,6 +1,9 @@
 """A device whose ranks share experts."""
 
-from ascend_serving.bench.profile import Profile
+from dataclasses import replace
+
+from ascend_serving.profiles.profile import Profile
+from ascend_serving.simulation.loop import Simulation
 
 LOCKSTEP = Profile(
     name="lock-step",
@@ -17,3 +20,8 @@ LOCKSTEP = Profile(
     block_size=128,
     enable_expert_parallel=True,
 )
+
+
+def in_lockstep(workload, replica, ranks=2, **changes):
+    profile = LOCKSTEP.model_copy(update={"data_parallel_size": ranks, **changes})
+    return Simulation(workload, replace(replica, profile=profile))

@@ -5,9 +5,9 @@ import os
 
 import pytest
 
-from ascend_serving.bench.emulation.launch import adapt_line, begin
 from ascend_serving.cli.flags import parse_line
 from ascend_serving.errors import UserError
+from ascend_serving.simulation.emulation.launch import adapt_line, begin
 
 
 @pytest.fixture

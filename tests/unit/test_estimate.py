@@ -7,14 +7,16 @@ from itertools import product
 
 import pytest
 
-from ascend_serving.bench.estimate.card import read_card
-from ascend_serving.bench.estimate.deployment import Deployment
-from ascend_serving.bench.estimate.model import describe
-from ascend_serving.bench.estimate.precision import FORMATS, Precision, of_checkpoint
-from ascend_serving.bench.profile import Profile, fit_profile, read_profile
-from ascend_serving.bench.stored import shipped
 from ascend_serving.cli.main import main
+from ascend_serving.profiles.estimate.card import read_card
+from ascend_serving.profiles.estimate.deployment import Deployment
+from ascend_serving.profiles.estimate.model import describe
+from ascend_serving.profiles.estimate.precision import FORMATS, Precision, of_checkpoint
+from ascend_serving.profiles.fit import fit_profile
+from ascend_serving.profiles.profile import Profile, read_profile
+from ascend_serving.profiles.stored import shipped
 from ascend_serving.scheduler.cost.model import Work
+from tests.support.harness import PLAIN
 from tests.support.model_kinds import PUBLISHED
 
 LLAMA, QWEN, DEEPSEEK, HYBRID, WINDOWED = PUBLISHED.values()
@@ -148,7 +150,7 @@ def test_a_model_whose_class_is_its_own_code_is_read_without_running_it(profile,
         (LLAMA, "-ep", "h100", "no experts"),
         (LLAMA, "", "h900", "rtx-pro-6000"),
         (LLAMA, "", CARD | {"memory_gb_s": 0}, "memory_gb_s"),
-        (LLAMA, "", CARD | {"version": 2}, "version"),
+        (LLAMA, "", CARD | {"version": 3}, "version"),
         (LLAMA, "", CARD | {"memory_gib": 2}, "No split of it fits"),
     ],
 )
@@ -168,7 +170,7 @@ def test_ranks_in_lock_step_take_as_long_as_the_slowest(profile):
 
 @pytest.mark.parametrize(("lengths", "draft_ms"), [((0, 1, 3), 1.8), ((2,), 0)])
 def test_a_fit_finds_what_a_draft_costs_only_where_their_lengths_vary(lengths, draft_ms):
-    true = read_profile("8b-910b").model_copy(update={"tile": 1, "floor_ms": 1})
+    true = PLAIN.model_copy(update={"tile": 1, "floor_ms": 1})
     sizes = product((1, 8, 60, 200), (0, 100, 700, 2000), (300, 3000), lengths * 3)
     works = [Work(n, prefill, n * context, 0, drafts) for n, prefill, context, drafts in sizes]
     steps = [(work, true.seconds(work)) for work in works]

@@ -8,15 +8,15 @@ from pathlib import Path
 import pytest
 import yaml
 
-from ascend_serving.bench.estimate.card import read_card
-from ascend_serving.bench.profile import read_profile
-from ascend_serving.bench.report import read_reports, to_json
-from ascend_serving.bench.trace_file import read_trace
 from ascend_serving.cli.check import check_line
 from ascend_serving.cli.main import main
 from ascend_serving.config.request_log import LogLine
 from ascend_serving.ops.device import Device
+from ascend_serving.planning.reports.report import read_reports, to_json
+from ascend_serving.profiles.estimate.card import read_card
+from ascend_serving.profiles.profile import read_profile
 from ascend_serving.scheduler.cost.model import Work
+from ascend_serving.traces.formats.files import read_trace
 
 pytestmark = pytest.mark.each_vllm
 

@@ -7,10 +7,12 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from ascend_serving.bench.replay import Server, replay
-from ascend_serving.bench.report import make_report
 from ascend_serving.cli.main import main
+from ascend_serving.planning.reports.report import make_report
+from ascend_serving.planning.score import Goal
 from ascend_serving.scheduler.job import Target
+from ascend_serving.traces.clients import OpenLoop
+from ascend_serving.traces.replay import Server, replay
 from tests.support.harness import trace
 
 
@@ -38,9 +40,11 @@ def test_every_failure_is_counted_and_is_a_miss():
         app.router.add_post("/v1/completions", completions)
         workload = trace(*[(0, 10, 2)] * 5, tenant=["fine", "busy", "cut", "failing", "silent"])
         async with TestServer(app) as server:
-            return await replay(workload, Server(str(server.make_url("/v1")), "m"), timeout=2)
+            return await replay(
+                OpenLoop(workload), Server(str(server.make_url("/v1")), "m"), timeout=2
+            )
 
-    report = make_report(asyncio.run(run()), Target(60, 60))
+    report = make_report(asyncio.run(run()), Goal(Target(60, 60)))
     assert (report.completed, report.rejected, report.errors, report.cancelled) == (1, 1, 2, 1)
     assert report.attainment == 0.2
     assert {c.name: c.hit_rate for c in report.classes if c.attainment} == {"tenant fine": 0.5}

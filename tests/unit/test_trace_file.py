@@ -1,7 +1,7 @@
 import pytest
 
-from ascend_serving.bench.trace_file import read_trace
 from ascend_serving.errors import UserError
+from ascend_serving.traces.formats.files import read_trace
 
 HEAD = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 CLEAN = HEAD + "2026-03-14 09:00:00.0,1200,7\n2026-03-14 09:00:01.5,30,8\n"
@@ -149,4 +149,4 @@ def test_names_that_look_like_numbers_stay_as_typed(tmp_path):
 
 @pytest.mark.parametrize("ids", ["[10, 2]", "10 2", "[10.0, 2.0]", "['10', '2']"])
 def test_hash_ids_in_a_table(tmp_path, ids):
-    assert read(tmp_path, f'{HEAD.strip()},hash_ids\n0,5,5,"{ids}"\n').prefixes == [[10, 2]]
+    assert read(tmp_path, f'{HEAD.strip()},hash_ids\n0,5,5,"{ids}"\n').prefixes[0] == [10, 2]

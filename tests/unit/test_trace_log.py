@@ -5,9 +5,8 @@ import json
 
 import pytest
 
-from ascend_serving.bench import trace_file
-from ascend_serving.bench.trace_file import read_trace
 from ascend_serving.errors import UserError
+from ascend_serving.traces.formats.files import read_trace
 
 
 def line(second, **fields):
@@ -94,7 +93,7 @@ def test_requests_that_found_no_room_are_still_demand(tmp_path):
     ],
 )
 def test_logs_that_cannot_be_a_trace(tmp_path, monkeypatch, files, cause):
-    monkeypatch.setattr(trace_file, "MAX_BYTES", 10_000)
+    monkeypatch.setattr("ascend_serving.traces.formats.files.MAX_LOG_BYTES", 10_000)
     with pytest.raises(UserError, match=cause):
         read(tmp_path, *files)
 

@@ -23,8 +23,8 @@ class Part(Enum):
     SERVER = ("server", "recording"), ("server",)
     CPU = ("cpu",), ("engine/cpu",)
     ASCEND = ("ascend",), ()
-    EMULATION = ("emulation", "simulation"), ("bench/emulation",)
-    COMMANDS = ("commands", "simulation"), ("bench", "cli")
+    EMULATION = ("emulation", "simulation"), ("simulation/emulation",)
+    COMMANDS = ("commands", "simulation"), ("simulation", "profiles", "cli")
 
 
 USERS = {

@@ -28,6 +28,31 @@ PREFILL_INTERVAL = Symbol("vllm.config:SchedulerConfig.prefill_schedule_interval
 INTERVAL_ON_ONE_RANK = Symbol(
     "vllm.v1.engine.core:EngineCore.prefill_schedule_interval", since="0.35"
 )
+_SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
+PREFILL_HOLD = Symbol("vllm.config:SchedulerConfig.enable_prefill_hold", since="0.36")
+COLLECT_STATE = Symbol(f"{_SCHEDULER}.collect_dp_state(self)", since="0.36")
+UPDATE_STATE = Symbol(
+    f"{_SCHEDULER}.update_dp_state(self, scheduler_states, all_idle=)", since="0.36"
+)
+
+
+def holds_prefill(config: Any) -> bool:
+    return PREFILL_HOLD.read(config.scheduler_config, False)
+
+
+def share_prefill_hold(schedulers: list[Any], all_idle: bool) -> bool:
+    """What the engines of ranks in lock-step do after each step. False if they hold no prefill."""
+    if not holds_prefill(schedulers[0].vllm_config):
+        return False
+    states = [scheduler.collect_dp_state() for scheduler in schedulers]
+    for scheduler in schedulers:
+        scheduler.update_dp_state(states, all_idle=all_idle)
+    return True
+
+
+def keeps_cadence(scheduler: Any) -> bool:
+    """vLLM lifts its prefill interval while it cannot keep up."""
+    return not scheduler.prefill_capacity_bound
 
 
 def has_prefill_interval(ranks: int) -> bool:

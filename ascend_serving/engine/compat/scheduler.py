@@ -28,6 +28,7 @@ WITH_OUTPUT = Symbol(f"{_BASE}._update_request_with_output(self, request, ...)")
 STOPPED = Symbol(f"{_BASE}._handle_stopped_request(self, request)")
 NEXT_TURN = Symbol(f"{_BASE}._update_request_as_session(self, session, update)")
 RESERVED = Symbol(f"{_BASE}._inflight_prefill_reserved_blocks(self)")
+DRAFTS_RESERVE = Symbol(f"{_BASE}._spec_decode_step_blocks", since="0.35")
 LOAD_LIMIT = Symbol(f"{_BASE}._admits_inflight_kv_load(self)", since="0.35")
 
 # The methods that we call, and the attributes that we use.
@@ -113,6 +114,7 @@ def hooked_scheduler() -> Any:
             super().__init__(*args, **kwargs)
             self.aligns_to_blocks: bool = self.need_mamba_block_aligned_split  # type: ignore[has-type]
             self.need_mamba_block_aligned_split = True
+            self._spec_decode_step_blocks = 0  # or a load that fills the cache would never begin
             self.seats: int = getattr(self, SEATS.name)
             # The tokens past a chunk's end that a draft model reads.
             self.prefill_lookahead = int(getattr(self, PREFILL_LOOKAHEAD.name))

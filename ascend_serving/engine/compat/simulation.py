@@ -19,6 +19,7 @@ MANAGER_CONFIG = Symbol(
 )
 LAYER_CONFIG = Symbol(f"{_INTERFACE}:KVCacheLayerConfig", since="0.35")
 STAGE = Symbol("vllm.v1.kv_cache_interface:KVCacheStage(bytes_per_block, layers)", since="0.36")
+RETENTION = Symbol(f"{_INTERFACE}:KVCacheConfig.prefix_cache_retention_interval", since="0.30")
 CACHE_CONFIG = Symbol(f"{_INTERFACE}:KVCacheConfig")
 
 
@@ -40,8 +41,9 @@ def spec_of(layer: Any) -> Any:
     return layer.spec if layers_name_their_manager() else layer
 
 
-def kv_cache_config(blocks: int, layers: list[Any]) -> Any:
+def kv_cache_config(cache: Any, layers: list[Any]) -> Any:
     """One group for each layer."""
+    blocks = cache.num_gpu_blocks
     named = {str(index): layer for index, layer in enumerate(layers)}
     page = spec_of(layers[0]).page_size_bytes
     strides = TENSOR.only_taken(layer_stride=0, block_stride=page)
@@ -50,6 +52,8 @@ def kv_cache_config(blocks: int, layers: list[Any]) -> Any:
         for name, layer in named.items()
     ]
     config = CACHE_CONFIG.get()(blocks, [TENSOR.get()(blocks * page, [*named], **strides)], groups)
+    if RETENTION.exists:  # without it, layers with a window keep nothing to be hit
+        config.prefix_cache_retention_interval = cache.prefix_cache_retention_interval
     if STAGE.exists:
         config.pipeline_stages = (STAGE.get()(page, frozenset(named)),)
         config.global_kv_cache_groups = tuple(groups)

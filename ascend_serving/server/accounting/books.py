@@ -1,11 +1,13 @@
 """Enter each settled call in its tenant's usage counters, and in the request log."""
 
 import time
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import asdict
+from itertools import starmap
 from typing import Any
 
-from ascend_serving.config.request_log import VERSION, LogLine, Outcome, request_log_path
+from ascend_serving.config.request_log import VERSION, LogLine, Outcome, Usage, request_log_path
 from ascend_serving.config.schema import MAX_NAME
 from ascend_serving.engine.launch.resolved import policy_of
 from ascend_serving.scheduler.job import EVERYONE_ELSE
@@ -14,10 +16,14 @@ from ascend_serving.server.accounting.keyed_hashes import session_hash
 from ascend_serving.server.accounting.log_writer import LogWriter
 from ascend_serving.server.call import Call, Choice, Prompt
 
+_ANSWERS_KEPT = 500
+
 
 class Books:
     def __init__(self, vllm_config: Any, key_holders: Iterable[str]) -> None:
         self._config = vllm_config
+        # For `profile` to check its fit against.
+        self.answers: deque[dict[str, Any]] = deque(maxlen=_ANSWERS_KEPT)
         self.log = LogWriter(path) if (path := request_log_path()) else None
         policy = policy_of(vllm_config)
         metrics.start_usage_of([EVERYONE_ELSE, *(policy.tenants if policy else ()), *key_holders])
@@ -36,6 +42,9 @@ class Books:
         else:
             for kind, tokens in asdict(call.usage).items():
                 metrics.TOKENS[kind].labels(label, outcome.value).inc(tokens)
+        if outcome is Outcome.COMPLETED:
+            answers = ((prompt, choice) for prompt, _, choice, _ in call.lines() if choice.tokens)
+            self.answers.extend(starmap(_times, answers))
         if self.log is None:
             return
         common: dict[str, Any] = {
@@ -55,8 +64,18 @@ class Books:
             self.log.write(line.model_dump_json().encode() + b"\n")
 
 
+def _times(prompt: Prompt, choice: Choice) -> dict[str, Any]:
+    first, gaps = choice.first_token_at, choice.tokens - 1
+    return {
+        "arrival": prompt.arrival,
+        **asdict(Usage(prompt.tokens, prompt.cached, choice.tokens)),
+        "ttft": first and first - prompt.arrival,
+        "tpot": (choice.last_token_at - first) / gaps if first and gaps > 0 else None,
+    }
+
+
 def _fields(prompt: Prompt, choice: Choice, priority_sign: int) -> dict[str, Any]:
-    terms, first, gaps = prompt.terms, choice.first_token_at, choice.tokens - 1
+    terms, times = prompt.terms, _times(prompt, choice)
     return {
         "timestamp": _unix_ms(prompt.arrival),
         "id": _printable(prompt.id),
@@ -67,8 +86,8 @@ def _fields(prompt: Prompt, choice: Choice, priority_sign: int) -> dict[str, Any
         "cached_tokens": prompt.cached,
         "output_length": choice.tokens,
         "max_tokens": prompt.max_tokens,
-        "ttft_ms": first and _ms(first - prompt.arrival),
-        "tpot_ms": _ms((choice.last_token_at - first) / gaps) if first and gaps > 0 else None,
+        "ttft_ms": times["ttft"] and _ms(times["ttft"]),
+        "tpot_ms": times["tpot"] and _ms(times["tpot"]),
         "waited_for": choice.waited_for,
         "hash_ids": prompt.hash_ids or [],
     }

@@ -21,7 +21,7 @@ def install() -> None:
     compat.RESOLVE_MEDIA_ASYNC.wrap(_in_messages_async)
     compat.RESOLVE_MEDIA.wrap(_in_messages)
     compat.MEDIA_HASHES.wrap(_by_content)
-    ThreadPoolExecutor.submit = _within_the_call  # type: ignore[method-assign, assignment]
+    ThreadPoolExecutor.submit = _within_the_call  # type: ignore[method-assign]
     compat.SERVE_TOKENS.wrap(_in_features)
 
 

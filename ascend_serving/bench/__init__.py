@@ -1,1 +1,0 @@
-"""Traces, replay and reports."""

@@ -1,0 +1,1 @@
+"""Runs and plans as JSON, as text and as a page."""

@@ -1,0 +1,156 @@
+"""The load that one replica holds for ever: under our scheduler, and under vLLM's at its best."""
+
+import argparse
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from ascend_serving.engine.launch.resolved import policy_of
+from ascend_serving.planning import arithmetic
+from ascend_serving.planning.sample import LENIENT_TTFT
+from ascend_serving.planning.score import Goal
+from ascend_serving.planning.trial import Held, Traffic
+from ascend_serving.planning.tuner import Tuner, Tuning, climb, flags_of
+from ascend_serving.profiles.profile import Profile
+from ascend_serving.scheduler.settings import Settings
+from ascend_serving.simulation.emulation.speculation import Speculation
+from ascend_serving.simulation.replica import Replica, ranks_in_lockstep
+from ascend_serving.simulation.stand_ins import DECODE_NODE, PREFILL_NODE, speculation_of
+from ascend_serving.traces.trace import Trace
+
+PRECISION = 1.02
+_STRIDE = PRECISION**8  # three halvings bring it within the precision
+_RANGE = 100
+_SEAT_STEP = 8
+
+
+@dataclass(frozen=True)
+class Capacity:
+    load: float
+    held: Held
+    seats: int
+    profile: Profile
+    tuning: Tuning = field(default_factory=dict)  # of vLLM
+
+
+def settings_of(ours: Replica) -> Settings:
+    policy = policy_of(ours.config)
+    assert policy
+    return policy
+
+
+def costs_of(line: argparse.Namespace, profile: Profile, trace: Trace) -> arithmetic.Costs:
+    role = line.kv_transfer_config and line.kv_transfer_config.kv_role
+    speculation = Speculation(None if role == PREFILL_NODE else speculation_of(line))
+    return arithmetic.Costs(
+        profile,
+        ranks_in_lockstep(profile),
+        remote_prompts=role == DECODE_NODE,
+        remote_answers=role == PREFILL_NODE,
+        acceptance=tuple(speculation.rates[: speculation.length]),
+        draft_model=speculation.runs_a_model,
+        has_prefixes=bool(trace.prefixes),
+    )
+
+
+def highest(
+    passes: Callable[[float], bool], guess: float, stride: float, precision: float
+) -> float:
+    """Bracket from the guess, then bisect. 0 if nothing passes; at most 100 times the guess."""
+    low, high = 0.0, math.inf
+    load, step = guess, stride
+    while high > low * precision * (1 + 1e-9) and guess / _RANGE < load < guess * _RANGE:
+        low, high = (load, high) if passes(load) else (low, load)
+        load = low * step if high == math.inf else math.sqrt(low * high) or high / step
+        step *= stride
+    return low
+
+
+@dataclass(frozen=True)
+class Sizing:
+    traffic: Traffic
+    line: argparse.Namespace
+    replica: Replica  # ours, from the line
+    share: float
+    seed: int = 0
+    progress: Callable[[str], None] = lambda _: None
+
+    def ours(self) -> Capacity | None:
+        lenient = replace(self.goal.target, ttft=self.goal.target.ttft * LENIENT_TTFT)
+        return self._search("ascend-serving", self.replica, self.traffic.guess(lenient, self.share))
+
+    def spread(self, ours: Capacity) -> tuple[float, float] | None:
+        """What ours would hold if every step were longer, or shorter, by the profile's error."""
+
+        def load(factor: float) -> float:
+            replica = replace(self.replica, profile=ours.profile.scaled(factor))
+            name = f"ascend-serving, with steps {factor:.2f} times as long,"
+            found = self._search(name, replica, ours.load / factor**1.5, precision=PRECISION**2)
+            return found.load if found else 0
+
+        if not (error := ours.profile.error):
+            return None
+        return min(ours.load, load(1 + error)), max(ours.load, load(1 / (1 + error)))
+
+    def vllm(self) -> Capacity | None:
+        """The likeliest tuning is searched. Each other one is too, if it beats the best so far."""
+        traffic, target, tuner = self.traffic, self.goal.target, self.tuner
+        guess, found = traffic.guess(target, self.share), dict[float, Capacity]()
+        starts = tuner.starts(traffic.trace, target.tpot, target.ttft)
+
+        def capacity(tuning: Tuning, best: float) -> float:
+            search = functools.partial(self._search, f"vLLM with {flags_of(tuning)}")
+            if best:  # a winner is seldom far ahead, so its search starts with a short stride
+                above = traffic.above(best, PRECISION)
+                result = search(tuner.replica(tuning), above, PRECISION**2, least=above)
+            else:
+                least = 0 if tuning is starts[0] else guess / _RANGE
+                result = search(tuner.replica(tuning), guess, least=least)
+            if result:
+                found[result.load] = replace(result, tuning=tuning)
+            return result.load if result else 0
+
+        return found.get(climb(starts, tuner.neighbours, capacity)[1])
+
+    def _search(
+        self,
+        name: str,
+        replica: Replica,
+        guess: float,
+        stride: float = _STRIDE,
+        precision: float = PRECISION,
+        least: float = 0,
+    ) -> Capacity | None:
+        """It ends at once if the `least` load does not hold."""
+        traffic = self.traffic
+
+        @functools.cache
+        def trial(load: float) -> Held | None:
+            held = traffic.holds(load, replica, self.goal, self.seed)
+            self.progress(f"{name} {'holds' if held else 'misses'} {load:.3g} {traffic.unit}")
+            return held
+
+        def passes(load: float) -> bool:
+            return bool(trial(traffic.settable(load)))
+
+        if (least and not passes(least)) or not (load := highest(passes, guess, stride, precision)):
+            return None
+        held = trial(load := traffic.settable(load))
+        assert held
+        seats = math.ceil(held.most_running / _SEAT_STEP) * _SEAT_STEP
+        seats = min(seats, replica.config.scheduler_config.max_num_seqs)
+        return Capacity(load, held, seats, replica.profile)
+
+    @property
+    def tuner(self) -> Tuner:
+        return Tuner(self.line, self.replica, self.traffic.costs)
+
+    @functools.cached_property
+    def alone(self) -> arithmetic.Alone:
+        return arithmetic.alone(self.traffic.trace, self.traffic.costs)
+
+    @functools.cached_property
+    def goal(self) -> Goal:
+        settings = settings_of(self.replica)
+        return Goal(settings.target, settings.tenants, self.share, 2 * float(self.alone.ttft.max()))

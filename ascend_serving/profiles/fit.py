@@ -1,0 +1,81 @@
+"""Fit a profile to the steps of a running server."""
+
+import math
+from collections.abc import Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from ascend_serving.errors import UserError
+from ascend_serving.profiles.profile import Profile
+from ascend_serving.scheduler.cost.fit import Regression
+from ascend_serving.scheduler.cost.model import TILE, Work
+
+_MIN_STEPS = 50
+# A step this many times too long held a compilation or a pause, which traffic will not repeat.
+_PAUSE_FACTOR = 3
+# Nearer to the floor than this, a step says nothing of what its tokens cost.
+_ABOVE_THE_FLOOR = 1.15
+
+
+def fit_profile(steps: Sequence[tuple[Work, float]], **facts: Any) -> Profile:
+    """`facts` are the fields that steps cannot show, such as the name and the KV size."""
+    if len(steps) < _MIN_STEPS or not any(work.prefill for work, _ in steps):
+        raise UserError(
+            f"The server has timed {len(steps)} steps, and a fit needs {_MIN_STEPS} with some "
+            "prefill. Send it traffic first, with `ascend-serving replay`."
+        )
+    # Relative error finds the shape of the cost, whatever pauses there were.
+    with_prefill = [seconds for work, seconds in steps if work.prefill]
+    quickest = float(np.percentile(with_prefill, 20))
+    # A floor can be told from the cost of tokens only with enough steps above it.
+    above = sum(seconds > _ABOVE_THE_FLOOR * quickest for seconds in with_prefill)
+    floors = (0.0, quickest) if above >= _MIN_STEPS else (0.0,)
+    shapes = list(product((1, TILE), (0, 8, 32, 128, 256), floors))
+    rough = {shape: _fit(steps, *shape, facts, relative=True) for shape in shapes}
+    shape = min(shapes, key=lambda shape: rough[shape].noise)
+    steady = [step for step in steps if step[1] < _PAUSE_FACTOR * rough[shape].seconds(step[0])]
+    # A queue adds up seconds, and near saturation a few percent off on busy steps is amplified.
+    return _fit(steady, *shape, facts, relative=False)
+
+
+def _fit(
+    steps: Sequence[tuple[Work, float]],
+    tile: int,
+    knee: int,
+    prefill_floor: float,
+    facts: Any,
+    relative: bool,
+) -> Profile:
+    """Steps under `knee` tokens cost the floor. With prefill, none is under `prefill_floor`."""
+    # Drafts of one length cannot be told from a step's fixed cost, and are counted as part of it.
+    drafts_vary = len({work.drafts for work, _ in steps}) > 1
+    regression = Regression(features=7, memory=math.inf)
+    for work, seconds in steps:
+        if not work.prefill or seconds > _ABOVE_THE_FLOOR * prefill_floor:
+            padded = max(knee, -(-work.tokens // tile) * tile)
+            sizes = padded, work.decodes, work.context, work.pairs
+            features = (1, *sizes, bool(work.prefill), work.drafts * drafts_vary)
+            regression.add(features, seconds, scale=seconds if relative else 1)
+    regression.fit()
+    facts = {"prefill_floor_ms": round(prefill_floor * 1e3, 3), **facts}
+    profile = _profile(regression.weights, tile, knee, facts)
+    noise = np.std([np.log(seconds / profile.seconds(work)) for work, seconds in steps])
+    return profile.model_copy(update={"noise": round(min(1.0, float(noise)), 4)})
+
+
+def _profile(weights: Sequence[float], tile: int, knee: int, facts: Any) -> Profile:
+    base, token, decode, context, pair, prefill, draft = weights
+    return Profile(
+        floor_ms=max(0.001, round((base + token * knee) * 1e3, 3)),
+        base_ms=round(base * 1e3, 3),
+        token_us=round(token * 1e6, 3),
+        decode_us=round(decode * 1e6, 3),
+        prefill_ms=round(prefill * 1e3, 3),
+        draft_ms=round(draft * 1e3, 3),
+        context_ns=round(context * 1e9, 3),
+        pair_ns=round(pair * 1e9, 3),
+        tile=tile,
+        **facts,
+    )

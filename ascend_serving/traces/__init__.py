@@ -1,0 +1,1 @@
+"""Workloads: reading and making them, and sending them as their clients would."""
