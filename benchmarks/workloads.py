@@ -1,118 +1,144 @@
-"""The simulated benchmarks' workloads, and vLLM's scheduler at its best for each."""
+"""A simulated benchmark's traffic, device and target, measured as `plan` measures."""
 
+import argparse
+import functools
+import hashlib
 import json
-import math
-from dataclasses import dataclass
-from functools import cache, partial
+import pickle
+import statistics
+import sys
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ascend_serving.cli.flags import parse_line, prepare_for_reading
+from ascend_serving.cli.flags import parse_simulated_line, prepare_for_simulating
 
-prepare_for_reading()
+prepare_for_simulating()
 
-from ascend_serving.bench.capacity import highest_rate  # noqa: E402
-from ascend_serving.profiles.profile import Profile, read_profile  # noqa: E402
-from ascend_serving.simulation.replica import Replica, make_replica  # noqa: E402
-from ascend_serving.traces.run import Run  # noqa: E402
-from ascend_serving.simulation.loop import Simulation  # noqa: E402
-from ascend_serving.traces.trace import Trace  # noqa: E402
-from ascend_serving.traces.formats.files import read_trace  # noqa: E402
-from ascend_serving.scheduler.job import Target  # noqa: E402
-from benchmarks import tuning  # noqa: E402
-from benchmarks.runs import Figures, figures  # noqa: E402
+# ruff: noqa: E402
+from ascend_serving.planning.reports.report import Report, make_report
+from ascend_serving.planning.sample import Part, Sample, with_large_blocks
+from ascend_serving.planning.score import SHARE, Goal
+from ascend_serving.planning.sizing import Capacity, Sizing, costs_of
+from ascend_serving.planning.trial import Arrivals, Traffic, Users
+from ascend_serving.planning.tuner import BUDGET, Tuning
+from ascend_serving.profiles.profile import Profile
+from ascend_serving.scheduler.job import Target
+from ascend_serving.simulation.loop import Simulation
+from ascend_serving.simulation.replica import Replica, make_replica
+from ascend_serving.traces.formats.files import read_trace
+from ascend_serving.traces.run import Outcome, Run
+from ascend_serving.traces.sessions import Sessions, has_clock
+from ascend_serving.traces.trace import Trace
+from benchmarks.devices import FAST_8B, PLAIN_8B, changed
+from benchmarks.kept import kept
 
 NO_QUEUE_LIMITS = {"max_queued_requests": 10**9, "max_queued_tokens": 10**12, "max_wait_ms": 1e12}
 WORKLOADS = {
-    "conv": ("azure2023_conv.csv", 1500, "8b-910b", Target(2, 0.05), False, 5.4, 384),
-    "code": ("azure2023_code.csv", 1500, "8b-910b", Target(3, 0.05), False, 0.48, 512),
-    "mooncake": ("mooncake_conversation.jsonl", 400, "8b-h100", Target(5, 0.05), True, 0.75, 1024),
+    "conv": ("azure2023_conv.csv", 1500, PLAIN_8B, Target(2, 0.05), False),
+    "code": ("azure2023_code.csv", 1500, PLAIN_8B, Target(3, 0.05), False),
+    "mooncake": ("mooncake_conversation.jsonl", 400, FAST_8B, Target(5, 0.05), True),
 }
-_parsed = cache(lambda *line: parse_line(list(line)))
-_read_trace = cache(read_trace)
+AGENT_CONTEXT, _AGENT_TURNS = 128_000, 600
+_parsed = functools.cache(lambda *line: parse_simulated_line(list(line)))
+read_once = functools.cache(read_trace)
 
 
-@dataclass
+class Figures(Report):
+    latency_s: float  # the mean, from arrival to the last token
+
+    @classmethod
+    def of(cls, run: Run, target: Target) -> "Figures":
+        done = [record for record in run.records if record.outcome is Outcome.COMPLETED]
+        latency = statistics.fmean(record.token_times[-1] - record.arrival for record in done)
+        report = dict(make_report(run, Goal(target))) | {"kv_usage": [], "timeline": []}
+        return cls(**report, latency_s=latency)
+
+    @property
+    def wait_s(self) -> float:
+        return self.ttft_ms.max / 1e3
+
+
+@dataclass(frozen=True)
 class Workload:
     name: str
     trace: Trace
     profile: Profile
     target: Target
-    caching: bool
-    # The searches for vLLM's best start from this rate and this budget.
-    guess: float
-    budget: int = 512
+    caching: bool = False
     flags: tuple[str, ...] = ()  # for both schedulers
+    share: float = SHARE
 
-    def replica(self, *flags: str, kv_share: float = 1) -> Replica:
-        kv_tokens = int(self.profile.kv_tokens * kv_share)
-        profile = self.profile.model_copy(update={"kv_tokens": kv_tokens})
+    def with_cache(self, factor: float) -> "Workload":
+        kv_tokens = int(self.profile.kv_tokens * factor)
+        return replace(self, profile=changed(self.profile, kv_tokens=kv_tokens))
+
+    def line(self, *flags: str) -> argparse.Namespace:
         caching = "--enable-prefix-caching" if self.caching else "--no-enable-prefix-caching"
-        return make_replica(_parsed("model", caching, *self.flags, *flags), profile)
+        return _parsed(caching, *self.flags, *flags)
 
-    def vllm(self, budget: int, *flags: str, **options: Any) -> Replica:
-        return self.replica("--max-num-batched-tokens", str(budget), *flags, **options)
+    def replica(self, *flags: str) -> Replica:
+        return make_replica(self.line(*flags), self.profile)
 
-    def ours(
-        self,
-        *flags: str,
-        slo: bool = True,
-        kv_share: float = 1,
-        itl_ms: float | None = None,
-        bounded: bool = True,
-        **more: Any,
-    ) -> Replica:
+    def vllm(self, budget: int, *flags: str) -> Replica:
+        return self.replica("--max-num-batched-tokens", str(budget), *flags)
+
+    def ours(self, *flags: str, **keys: Any) -> Replica:
+        return self.replica(*flags, *self._our_flags(**keys))
+
+    def _our_flags(self, slo: bool = True, itl_ms: float | None = None, **more: Any) -> list[str]:
         keys = {"enabled": True, "chunked_prefill_enabled": True, "constraints": "engine"}
         keys["overload"] = NO_QUEUE_LIMITS
         if slo:
             ttft, tpot = self.target.ttft * 1e3, self.target.tpot * 1e3
             keys["slo"] = {"ttft_ms": ttft, "tpot_ms": tpot, "itl_ms": itl_ms}
-            keys["slo"] |= {} if bounded else {"max_ttft_ms": 1e9}
-        config = json.dumps({"ascend_scheduler_config": keys | more})
-        return self.replica(*flags, "--additional-config", config, kv_share=kv_share)
+        return ["--additional-config", json.dumps({"ascend_scheduler_config": keys | more})]
+
+    @functools.cached_property
+    def sizing(self) -> Sizing:
+        line, profile = self.line(*self._our_flags()), with_large_blocks(self.profile, self.trace)
+        costs = costs_of(line, profile, self.trace)
+        if has_clock(self.trace):
+            whole = Part(self.trace.scaled(1, not costs.remote_answers), 0, 1)
+            traffic: Traffic = Arrivals(Sample(whole, whole), costs)
+        else:
+            traffic = Users(Sessions.of(self.trace, AGENT_CONTEXT), costs, _AGENT_TURNS)
+        return Sizing(traffic, line, make_replica(line, profile), self.share, 0, self._progress)
+
+    def _progress(self, text: str) -> None:
+        print(f"{self.name}: {text}", file=sys.stderr, flush=True)
+
+    def baseline(self) -> Capacity | None:
+        return kept((self.inputs, self.sizing.goal), self.sizing.vllm)
 
     def run(self, replica: Replica, rate: float) -> Run:
+        """One pass, from an empty queue."""
         return Simulation(self.trace.at_rate(rate), replica).run()
 
-    def report(self, replica: Replica, rate: float, share: float = 0) -> Figures | None:
-        """None only if fewer than `share` of the requests are within target."""
-        return figures(self.trace.at_rate(rate), replica, self.target, share)
+    def report(self, replica: Replica, rate: float) -> Figures:
+        return Figures.of(self.run(replica, rate), self.target)
 
-    def passes(self, replica: Replica, share: float, rate: float) -> bool:
-        """A rate at which somebody waits over the replica's own `max_ttft_ms` does not."""
-        report = self.report(replica, rate, share)
-        longest = replica.switches.get("max_ttft_ms", math.inf)
-        return bool(report and report.attainment >= share and report.ttft_ms.max <= longest)
+    def stock_report(self, tuning: Tuning | int, rate: float) -> Figures:
+        """A number is a budget."""
+        line = {BUDGET: tuning} if isinstance(tuning, int) else tuning
+        replica = self.sizing.tuner.replica(line)
+        return kept((self.inputs, line, rate), lambda: self.report(replica, rate))
 
-    def capacity(self, replica: Replica, share: float, guess: float) -> float:
-        return highest_rate(partial(self.passes, replica, share), guess, stride=1.035)
-
-    def tuned(self, line: tuning.Line, **options: Any) -> Replica:
-        return self.replica(*tuning.flags(line), **options)
-
-    def baseline(self, share: float, budget_only: bool = False) -> tuple[tuning.Line, float]:
-        """vLLM's best line and its capacity. Another is searched only if it beats the best."""
-
-        def capacity(line: tuning.Line, best: float) -> float:
-            replica, rate = self.tuned(line), best * 1.01 or self.guess
-            beaten = best and not self.passes(replica, share, rate)
-            return 0 if beaten else self.capacity(replica, share, rate)
-
-        changes = (
-            tuning.budgets if budget_only else partial(tuning.for_latency, caching=self.caching)
-        )
-        return tuning.best_line({tuning.BUDGET: self.budget}, changes, capacity)
-
-    def describe(self, replica: Replica, rate: float) -> str:
-        return f"{rate:.3f}/s (worst wait {self.report(replica, rate).wait_s:.0f} s)"
+    @functools.cached_property
+    def inputs(self) -> str:
+        trace, digest = self.trace, hashlib.sha256()
+        columns = [column.tolist() for column in (trace.arrivals, trace.prompts, trace.outputs)]
+        digest.update(repr([columns, trace.labels, trace.prefix_block]).encode())
+        for ids in trace.prefixes or ():
+            digest.update(pickle.dumps(ids))
+        return repr([digest.hexdigest(), self.profile, self.target, self.caching, self.flags])
 
 
 def say(work: Workload, text: str) -> None:
-    print(f"{work.name:<9}{text}", flush=True)
+    print(f"{work.name}: {text}", flush=True)
 
 
 def load(folder: Path, name: str, skip: int = 0, count: int | None = None) -> Workload:
-    file, usual, profile, *rest = WORKLOADS[name]
+    file, usual, *rest = WORKLOADS[name]
     # Mooncake logs about every 3 s. Left in clumps, vLLM reaches 90% at no rate at all.
-    trace = _read_trace(folder / file).window(skip, count or usual).spread()
-    return Workload(name, trace, read_profile(profile), *rest)
+    return Workload(name, read_once(folder / file).window(skip, count or usual).spread(), *rest)

@@ -144,9 +144,11 @@ class Queue:
 def prefill_pace(trace: Trace, costs: Costs, tpot: float, budget: int, interval: int) -> float:
     """Prompt tokens a second, with a full step in every `interval`. 0 if that misses the TPOT."""
     full = costs.profile.seconds(Work().with_chunk(math.ceil(trace.prompts.mean() / 2), budget))
+    longest = costs.longest_mean_step(tpot)
     batch = Work(decodes=_BATCH // 2, context=int(trace.prompts.mean()) * _BATCH // 2)
-    seconds = full + (interval - 1) * costs.profile.seconds(batch)
-    return budget / seconds if seconds <= interval * costs.longest_mean_step(tpot) else 0.0
+    # Where such a batch leaves no time for prefill, a server that holds its load runs a smaller one.
+    seconds = full + (interval - 1) * min(costs.profile.seconds(batch), longest * 0.6)
+    return budget / seconds if seconds <= interval * longest else 0.0
 
 
 def round_up_ms(seconds: float) -> float:

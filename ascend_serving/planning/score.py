@@ -40,16 +40,16 @@ class Goal:
 
     def score(self, records: Iterable[Record], now: float = math.inf) -> Score:
         """Before the run has ended, a request counts as on time for as long as it may yet be."""
-        counts, misses = Counter[str](), Counter[str]()
+        counts, hits = Counter[str](), Counter[str]()
         worst, is_overdue = 0.0, False
         for record in records:
             if target := self.target_of(record):
                 counts[tenant := self._settings.label(record.tenant or "")] += 1
-                misses[tenant] += record.has_missed(target, now)
+                hits[tenant] += not record.has_missed(target, now)
                 worst = max(worst, wait := record.wait(now))
                 is_overdue |= wait > max(target.max_ttft, self.least_bound)
-        lowest = min((1 - misses[name] / counts[name] for name in counts), default=1)
-        return Score(1 - misses.total() / max(1, counts.total()), lowest, worst, is_overdue)
+        lowest = min((hits[name] / counts[name] for name in counts), default=1)
+        return Score(hits.total() / counts.total() if counts else 1, lowest, worst, is_overdue)
 
     def is_met(self, score: Score) -> bool:
         return score.lowest >= self.share - 1e-9 and not score.is_overdue

@@ -76,9 +76,10 @@ class Sizing:
     seed: int = 0
     progress: Callable[[str], None] = lambda _: None
 
-    def ours(self) -> Capacity | None:
+    def ours(self, guess: float = 0) -> Capacity | None:
         lenient = replace(self.goal.target, ttft=self.goal.target.ttft * LENIENT_TTFT)
-        return self._search("ascend-serving", self.replica, self.traffic.guess(lenient, self.share))
+        guess = guess or self.traffic.guess(lenient, self.share)
+        return self._search("ascend-serving", self.replica, guess)
 
     def spread(self, ours: Capacity) -> tuple[float, float] | None:
         """What ours would hold if every step were longer, or shorter, by the profile's error."""

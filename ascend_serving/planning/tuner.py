@@ -72,6 +72,8 @@ class Tuner:
         elif self.costs.ranks > 1 and not self.costs.remote_answers:
             hold = {HOLD: True, _LONGEST_HOLD: round(ttft / 2, 3)}
             lines += [lines[0] | hold | {INTERVAL: 1, _WEIGHT: w} for w in (1.0, 0.1, 0.01)]
+        if self._reuses_prefixes:  # most prefill is then short, and must get past the cold prompts
+            lines.insert(0, {BUDGET: 2048, _THRESHOLD: 1024, _WINDOW: 64})
         own = {name: value for name in _TUNED if (value := getattr(self.line, name, None))}
         drafts = {DRAFTS: (len(self.costs.acceptance) + 1) // 2} if self.ours.speculation else {}
         return list(self._usable(each | drafts for each in [*lines, *[own] * (BUDGET in own)]))
@@ -94,7 +96,7 @@ class Tuner:
             changes += [{_THRESHOLD: tokens, _ADAPTIVE: False} for tokens in parts]
             # The adaptive cap is a fair share of the budget, so it pays with a large one.
             changes += [{BUDGET: n, _THRESHOLD: 128, _ADAPTIVE: True} for n in (budget, 4096)]
-        if self.ours.config.cache_config.enable_prefix_caching and self.costs.has_prefixes:
+        if self._reuses_prefixes:
             changes += [{_WINDOW: 64, _USAGE: usage} for usage in (0.0, 0.5)]
         changes += [{"watermark": 0.05}, {"max_num_active_seqs": 96}]
         return self._usable(best | change for change in changes)
@@ -109,6 +111,10 @@ class Tuner:
             fits &= each.get("max_num_active_seqs", 0) < min(seats, each[BUDGET])
             if fits and all(hasattr(self.line, k) for k in each if k != DRAFTS):
                 yield {k: v for k, v in each.items() if (k, v) != (INTERVAL, 1)}
+
+    @property
+    def _reuses_prefixes(self) -> bool:
+        return self.ours.config.cache_config.enable_prefix_caching and self.costs.has_prefixes
 
     @property
     def _budgets(self) -> Sequence[int]:

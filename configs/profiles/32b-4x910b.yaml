@@ -1,14 +1,18 @@
-version: 3
+# ascend-serving profile --model Qwen/Qwen3-32B --card 910b -tp 4
+version: 4
 name: 32B on four Ascend 910B
-source: rough estimates from data sheets and published figures, not measured
-floor_ms: 35
-base_ms: 30
-token_us: 110
-context_ns: 53
-pair_ns: 8.0
-draft_ms: 1.2
-transfer_us: 4.4
+source: estimated from the model's config and published runs on such cards
+floor_ms: 21.94
+base_ms: 12.98
+token_us: 105.8
+context_ns: 52.48
+pair_ns: 4.679
+decode_us: 26.81
+prefill_floor_ms: 194.6
+draft_ms: 1.149
+transfer_us: 2.789
 tile: 128
-kv_tokens: 600000
+error: 0.3
+kv_tokens: 608571
 block_size: 128
 tensor_parallel_size: 4

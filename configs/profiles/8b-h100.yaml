@@ -1,13 +1,16 @@
-version: 3
+# ascend-serving profile --model meta-llama/Llama-3.1-8B --card h100 -tp 1
+version: 4
 name: 8B on one H100
-source: rough estimates from data sheets and published figures, not measured
-floor_ms: 6.5
-base_ms: 0.5
-token_us: 21
-context_ns: 44
-pair_ns: 0.82
-draft_ms: 1.1
-transfer_us: 4.4
-tile: 1
-kv_tokens: 467000
+source: estimated from the model's config and the card's data sheet, not measured
+floor_ms: 6.9
+base_ms: 2.98
+token_us: 21.73
+context_ns: 48.91
+pair_ns: 1.178
+decode_us: 16.52
+prefill_floor_ms: 9.6
+draft_ms: 1.095
+transfer_us: 4.369
+error: 0.5
+kv_tokens: 443866
 block_size: 16

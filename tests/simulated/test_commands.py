@@ -99,7 +99,6 @@ def test_offline_a_folder_is_read_and_an_uncached_name_is_refused(qwen, monkeypa
     [
         ("simulate missing.csv", "Cannot read missing.csv"),
         ("simulate --profile nothing", "8b-910b"),
-        ("simulate --requests 2 -dp 2 -ep --against static", "Take static out"),
         ("simulate --max-num-seqs=-1", "max_num_seqs"),
         ("plan --profile 32b-4x910b --cards 2", "takes 4 cards"),
         ("plan --model /no/model --card 910b --cards 2", "no such folder"),

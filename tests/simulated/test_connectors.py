@@ -92,7 +92,8 @@ def test_a_remote_prompt_is_not_fetched_after_a_long_pause(grammar):
     extras = {0: remote(500, grammar_seconds=grammar)}
     run = prepared(DECODE_NODE, trace((0, 500, 5)), ours(), extras)
     with run.clock():
-        run._deliver_arrivals()
+        run._send()
+        run._read_inbox(run.group.ranks[0])
     run.now = BLOCKS_KEPT.get()
     run.run()
     assert served(run) == [False] and not run.scheduler.connector.fetched_at

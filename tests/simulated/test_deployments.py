@@ -58,7 +58,7 @@ def test_drafts_that_stop_paying_are_dropped_and_taken_up_again():
     run = Watched(trace((0, 100, 12_000)), ours(drafting(0.0), slo=SLO))
     run.until(lambda: len(run.steps) == 300)
     assert usual_width(run, 1) == 1
-    run._speculation.rates = [1.0] * 3
+    run._runner.speculation.rates = [1.0] * 3
     run.until(lambda: len(run.steps) == 2500)
     del run.steps[:-100]
     assert usual_width(run, 1) == 4

@@ -13,27 +13,23 @@ from ascend_serving.cli.flags import parse_simulated_line
 from ascend_serving.cli.main import main
 from ascend_serving.ops.device import Device
 from ascend_serving.planning.arithmetic import Costs
-from ascend_serving.planning.coasting import CoastingSimulation, quick_simulation
-from ascend_serving.planning.reports.plans import Capacity, Plan, Splits
-from ascend_serving.planning.sample import (
-    Part,
-    Sample,
-    busiest_hour,
-    take_sample,
-    worst_burst,
-)
-from ascend_serving.planning.sizing import Sizing
-from ascend_serving.planning.trial import Goal, Laps, holds
-from ascend_serving.planning.tuner import BUDGETS, Tuning, climb
-from ascend_serving.profiles.profile import read_profile
+from ascend_serving.planning.reports.plans import Plan, Splits
+from ascend_serving.planning.sample import Part, Sample, busiest_hour, take_sample, worst_burst
+from ascend_serving.planning.score import Goal
+from ascend_serving.planning.sizing import Capacity, Sizing
+from ascend_serving.planning.trial import Arrivals, Held
+from ascend_serving.planning.tuner import BUDGET, BUDGETS, HOLD, INTERVAL, Tuner, climb
 from ascend_serving.scheduler.job import Target
-from ascend_serving.simulation.loop import Simulation, simulation_of
+from ascend_serving.scheduler.settings import Tenant
+from ascend_serving.simulation.coasting import Coasting
+from ascend_serving.simulation.loop import Simulation
 from ascend_serving.simulation.replica import make_replica
+from ascend_serving.traces.run import Outcome, Record
 from ascend_serving.traces.synthetic import synthetic
 from ascend_serving.traces.trace import Trace
 from tests.support.deployments import EXPERTS, flag, node
+from tests.support.harness import PLAIN as PROFILE
 
-PROFILE = read_profile("8b-910b")
 COSTS = Costs(PROFILE)
 TARGET = Target(2, 0.05)
 OURS = ["--additional-config", "@chat"]
@@ -50,7 +46,7 @@ def replica(*flags, **changes):
 
 
 def whole(trace):
-    return Sample(Part(trace, 0, 1), Part(trace, 0, 1))
+    return Arrivals(Sample(Part(trace, 0, 1), Part(trace, 0, 1)), COSTS)
 
 
 def planned(capsys, words, *more):
@@ -63,13 +59,13 @@ def planned(capsys, words, *more):
 def test_coasting_asks_the_scheduler_less_and_gives_the_same_times(flags):
     trace, engine = synthetic(12, 0).scaled(1, 0.4).at_rate(1.5), replica(*flags)
     steps, times = [], []
-    for kind in (Simulation, CoastingSimulation):
+    for kind in (Simulation, Coasting):
         simulation = kind(trace, engine)
-        schedule, calls = simulation.scheduler.schedule, []
-        simulation.scheduler.schedule = lambda s=schedule, c=calls: c.append(0) or s()
+        schedule, calls = simulation.schedulers[0].schedule, []
+        simulation.schedulers[0].schedule = lambda s=schedule, c=calls: c.append(0) or s()
         records = simulation.run().records
         assert [record.output_tokens for record in records] == trace.outputs.tolist()
-        assert simulation.scheduler.kv_cache_manager.usage == 0
+        assert simulation.schedulers[0].kv_cache_manager.usage == 0
         steps.append(len(calls))
         times.append(np.mean([(record.ttft, record.tpot) for record in records], axis=0))
     assert steps[1] < steps[0] / 3
@@ -80,7 +76,7 @@ def test_coasting_asks_the_scheduler_less_and_gives_the_same_times(flags):
 def test_coasting_leaves_a_full_cache_to_the_scheduler():
     trace = Trace(np.zeros(6), np.full(6, 200), np.full(6, 700))
     small = replica("--max-model-len", "1024", kv_tokens=3072)
-    full, coasted = (kind(trace, small).run() for kind in (Simulation, CoastingSimulation))
+    full, coasted = (kind(trace, small).run() for kind in (Simulation, Coasting))
     assert coasted.preemptions == full.preemptions > 0
     assert coasted.duration == pytest.approx(full.duration, rel=0.01)
 
@@ -95,26 +91,55 @@ def test_skipping_idle_kv_accounting_changes_no_time(flags, ranks):
     trace = synthetic(12, 0).scaled(0.2, 0.5).at_rate(30)
     small = {"kv_tokens": 1536, "block_size": 32, "enable_expert_parallel": True}
     engine = replica(*flags, data_parallel_size=ranks, **small)
-    full, quick = (
-        simulation_of(trace, engine, ranks).run(),
-        quick_simulation(trace, engine, 0)[0].run(),
-    )
+    full, quick = (kind(trace, engine).run() for kind in (Simulation, Coasting))
     assert (quick.records, quick.kv_usage) == (full.records, full.kv_usage)
     assert max(used for _, used in full.kv_usage) > 0.5
 
 
-def test_the_tuning_climbs_to_a_peak_in_several_options_without_trying_every_line():
-    choices = {"budget": BUDGETS, "interval": (1, 2, 4, 8, 16, 32), "drafts": range(4)}
-    scores = []
+def tuner_on(profile, ranks=1):
+    line = parse_simulated_line(OURS)
+    return Tuner(line, make_replica(line, profile), Costs(profile, ranks))
 
-    def wins(tuning):  # the best budget grows with the interval
-        far = np.log2([tuning.budget / 256 / tuning.interval, tuning.interval / 8])
-        scores.append((-(far[0] ** 2) / 4 - far[1] ** 2 - abs(tuning.drafts - 1), tuning))
-        return scores[-1][0] > max((score for score, _ in scores[:-1]), default=-np.inf)
 
-    climb(choices, [Tuning(256, drafts=3)], wins)
-    assert max(scores)[1] == Tuning(2048, interval=8, drafts=1)
-    assert len({tuning for _, tuning in scores}) == len(scores) < 60
+def test_the_tuning_climbs_a_ridge_on_which_neither_option_helps_alone():
+    tuner, tried = tuner_on(PROFILE), []
+    if not any(INTERVAL in each for each in tuner.neighbours({BUDGET: 512})):
+        pytest.skip("this vLLM has no prefill interval")
+
+    def score(tuning, _):
+        tried.append(tuning)
+        interval = tuning.get(INTERVAL, 1)
+        on_the_ridge = tuning[BUDGET] == 512 * interval and len(tuning) <= 2
+        return on_the_ridge * min(interval, 16 - interval)
+
+    assert climb([{BUDGET: 512}], tuner.neighbours, score) == ({BUDGET: 4096, INTERVAL: 8}, 8)
+    assert len({str(sorted(each.items())) for each in tried}) == len(tried) < 60
+
+
+def test_vllm_is_offered_an_interval_where_prefill_has_a_fixed_cost_and_its_hold_on_ranks():
+    def starts(ranks=1, **changes):
+        profile = PROFILE.model_copy(update={"data_parallel_size": ranks, **changes})
+        return tuner_on(profile, ranks).starts(synthetic(50, 0), TARGET.tpot, TARGET.ttft)
+
+    if not hasattr(parse_simulated_line([]), HOLD):
+        pytest.skip("this vLLM has no prefill hold")
+    assert not any(INTERVAL in each or HOLD in each for each in starts())
+    assert starts(prefill_floor_ms=160)[0][INTERVAL] >= 6
+    assert any(HOLD in each for each in starts(4, prefill_floor_ms=160, experts_ms=5))
+
+
+def test_each_tenant_is_scored_by_its_own_target_and_background_work_by_none():
+    def served(tenant, ttft):
+        times = {"outcome": Outcome.COMPLETED, "output_tokens": 1, "token_times": [ttft]}
+        return Record(0, 1, 1, tenant, **times)
+
+    tenants = {"chat": Tenant(target=Target(1, 1, max_ttft=20)), "night": Tenant(background=True)}
+    goal = Goal(Target(5, 1), tenants)
+    records = [*[served(None, 3)] * 18, served("chat", 0.5), served("night", 900)]
+    assert goal.score(records) == (1, 1, 3, False)
+    late = goal.score([*records, served("chat", 3)])
+    assert late == (0.95, 0.5, 3, False) and not goal.is_met(late)
+    assert goal.score([served("chat", 21)]).is_overdue
 
 
 def steady_with_a_burst(count, first, length, speed):
@@ -143,10 +168,9 @@ def test_a_long_trace_is_planned_for_its_busiest_hour():
 def test_a_rate_is_not_held_if_the_queue_grows_however_loose_the_target():
     trace, engine = synthetic(100, 0).scaled(1, 0.1), replica()
     run = Simulation(trace.repeated(5).at_rate(np.inf), engine).run()
-    most, laps = len(run.records) / run.duration, Laps.of(trace, COSTS)
-    anything = Goal(lambda tenant: Target(1e6, 1e6), 0.9)
-    assert holds(laps, most * 0.9, engine, anything, 0)
-    assert not holds(laps, most * 1.06, engine, anything, 0)
+    most, anything = len(run.records) / run.duration, Goal(Target(1e6, 1e6))
+    assert whole(trace).holds(most * 0.9, engine, anything, 0)
+    assert not whole(trace).holds(most * 1.06, engine, anything, 0)
 
 
 @pytest.mark.slow
@@ -157,16 +181,17 @@ def test_vllm_gets_its_best_budget_and_both_rates_hold_in_a_full_simulation():
     line = parse_simulated_line(
         ["--additional-config", json.dumps({"ascend_scheduler_config": keys})]
     )
-    sizing = Sizing(whole(trace), line, make_replica(line, PROFILE), 0.9, False, 0, print)
+    sizing = Sizing(whole(trace), line, make_replica(line, PROFILE), 0.9)
     ours, vllm = sizing.ours(), sizing.vllm()
 
     def last_lap(engine, rate):
         records = Simulation(trace.at_rate(rate).repeated(3), engine).run().records
         return np.mean([record.meets(TARGET) for record in records[-len(trace) :]])
 
-    assert last_lap(sizing.replica, ours.rate) >= 0.87
-    assert last_lap(sizing.stock(Tuning.of(vllm.options)), vllm.rate) >= 0.87
-    assert all(last_lap(sizing.stock(Tuning(n)), vllm.rate * 1.1) < 0.9 for n in BUDGETS)
+    assert last_lap(sizing.replica, ours.load) >= 0.87
+    assert last_lap(sizing.tuner.replica(vllm.tuning), vllm.load) >= 0.87
+    others = (sizing.tuner.replica({BUDGET: tokens}) for tokens in BUDGETS)
+    assert all(last_lap(other, vllm.load * 1.1) < 0.9 for other in others)
 
 
 @pytest.mark.slow
@@ -234,11 +259,30 @@ def test_a_target_out_of_reach_is_told_with_one_that_is_not(capsys):
     assert "cannot meet the target" in warnings and "TPOT 16 ms" in plan["verdict"]
 
 
-def test_background_tenants_are_left_out(capsys):
+def test_background_tenants_stay_in_the_load(capsys):
     config = json.dumps({"ascend_scheduler_config": {"tenants": {"night": {"background": True}}}})
     words = "plan --requests 200 --tenant-mix chat:1,night:1 --ttft-ms 1 --tpot-ms 1"
-    _, (plan,), warnings = planned(capsys, words, "--additional-config", config)
-    assert 80 < plan["sample"]["requests"] < 120 and "background tenants" in warnings
+    _, (plan,), _ = planned(capsys, words, "--additional-config", config)
+    assert plan["sample"]["requests"] == 200
+
+
+@pytest.mark.slow
+def test_agents_are_planned_as_users_with_the_range_that_the_profiles_error_implies(capsys):
+    words = "plan synthetic-agents --users 100 --requests 60 --ttft-ms 2000 --tpot-ms 60"
+    code, (plan,), _ = planned(capsys, words, "--prompt-scale", "0.5", "--output-scale", "0.2")
+    for side in (plan, plan["vllm"]):
+        assert side["replicas"] == np.ceil(100 / side["users_per_replica"])
+        assert side["turns_per_min"] > side["users_per_replica"] and side["attainment"] >= 0.9
+    least, most = plan["range_per_replica"]
+    assert code == 0 and least <= plan["users_per_replica"] <= most and least < most
+
+
+def test_a_plan_says_when_its_profile_is_only_estimated_and_what_its_error_may_cost():
+    plan = replace(plan_of(4, 6, 4, source="estimated from a config", error=0.2), spread=(3.5, 12))
+    assert "only estimated" in plan.doubt
+    assert "off by 20%" in plan.doubt and "from 3.5 to 12 requests/s" in plan.doubt
+    assert "you need 4 to 16 cards" in plan.doubt
+    assert plan_of(4, 6, 4, source="fitted to 900 steps").doubt is None
 
 
 @pytest.mark.parametrize(
@@ -249,7 +293,7 @@ def test_background_tenants_are_left_out(capsys):
         (4.1, 3.95, ["Switching is not worth it", "--max-num-batched-tokens 512"]),
         (3, 4, ["Switching is not worth it"]),
         (0, 4, ["Switching is not worth it: only vLLM"]),
-        (4, 0, ["Switch: vLLM meets this target at no rate", "12 cards"]),
+        (4, 0, ["Switch: vLLM meets this target at no load", "12 cards"]),
         (0, 0, ["Neither scheduler"]),
     ],
 )
@@ -258,12 +302,12 @@ def test_the_verdict(ours, vllm, words):
     assert verdict.startswith(words[0]) and all(part in verdict for part in words)
 
 
-def plan_of(cards, ours, vllm):
-    profile = PROFILE.model_copy(update={"tensor_parallel_size": cards})
-    found = Capacity(ours, 0.9, 19, 64, profile)
-    stock = replace(found, rate=vllm, worst_wait=4, options={"max_num_batched_tokens": 512})
-    sides = found if ours else None, stock if vllm else None
-    return Plan(Costs(profile), whole(synthetic(20, 0)), 2000, 50, 20_000, 0.9, 12, *sides)
+def plan_of(cards, ours, vllm, **changes):
+    profile = PROFILE.model_copy(update={"tensor_parallel_size": cards, **changes})
+    found = Capacity(ours, Held(0.9, 19, 64, ours), 64, profile)
+    stock = Capacity(vllm, Held(0.9, 4, 64, vllm), 64, profile, {BUDGET: 512})
+    traffic = replace(whole(synthetic(20, 0)), costs=Costs(profile))
+    return Plan(traffic, 2000, 50, 0.9, 12, found if ours else None, stock if vllm else None)
 
 
 def test_our_best_split_is_held_against_vllms_own_best():

@@ -32,7 +32,8 @@ class Card(BaseModel):
     link_latency_us: Microseconds = 10  # of one collective
     layer_us: Microseconds = 25  # one layer's small kernels, inside a graph
     eager_layer_us: Microseconds = 300  # the host's time to launch a layer outside the full graph
-    piecewise_layer_us: Microseconds = 0  # the same for a decode, with piecewise graphs alone
+    eager_experts_us: Microseconds = 0  # on top, for a layer with experts
+    piecewise_layer_us: Microseconds = 0  # a layer of a decode, with piecewise graphs alone
     request_us: Microseconds = 15  # the host's time for each request in a step
     # The parts of the figures above that kernels reach.
     memory_efficiency: Share = 0.8

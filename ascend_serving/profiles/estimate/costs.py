@@ -14,22 +14,23 @@ _EXPOSED_READING = 0.3
 # Norms, activations and residuals move about this many bf16 hidden states a token in each layer.
 _ACTIVATION_PASSES = 16
 _STEP_SECONDS = 0.5e-3  # preparing the inputs, and sampling
-_UNMEASURED_ERROR = (
-    0.5  # about that of the data sheets alone, on the cards that were measured since
-)
+# Before it was calibrated, the 910B's estimates of TTFT were off by about this much.
+_UNMEASURED_ERROR = 0.5
+_LARGEST_GRAPH = 512  # tokens, by vLLM's default
 _MAX_KV_TOKENS = 200_000_000
 
 
 def estimate(deployment: Deployment, name: str) -> Profile:
-    costs, card = _Costs(deployment), deployment.card
+    costs, card, model = _Costs(deployment), deployment.card, deployment.model
     reading, fixed = costs.read(deployment.dense_bytes + deployment.head_bytes), costs.fixed()
     context, pair, windowed_decode, windowed_token = costs.attention()
     # Outside the full graph, the host launches each layer, and the device waits for it.
-    eager = costs.launches * card.eager_layer_us / 1e6
-    launching = deployment.model.layers * card.piecewise_layer_us / 1e6
+    eager = (model.layers * card.eager_layer_us + model.expert_layers * card.eager_experts_us) / 1e6
+    launching = model.layers * card.piecewise_layer_us / 1e6
+    fits_a_graph = launching and deployment.mean_context <= _LARGEST_GRAPH
     host = {
         Graphs.FULL: (0, eager),
-        Graphs.PIECEWISE: (launching, 2 * launching or eager),
+        Graphs.PIECEWISE: (launching, 2 * launching if fits_a_graph else eager),
         Graphs.NONE: (eager, eager),
     }
     decode_floor, prefill_floor = host[deployment.graphs]
@@ -55,7 +56,7 @@ def estimate(deployment: Deployment, name: str) -> Profile:
         source="estimated from the model's config and "
         + ("published runs on such cards" if card.error else "the card's data sheet, not measured"),
         error=card.error or _UNMEASURED_ERROR,
-        expert_share=deployment.model.expert_share,
+        expert_share=model.expert_share,
         tile=card.tile,
         kv_tokens=min(deployment.kv_tokens, _MAX_KV_TOKENS),
         block_size=card.block_size,
@@ -72,8 +73,6 @@ class _Costs:
     def __init__(self, deployment: Deployment) -> None:
         self.deployment, self.model, self.card = deployment, deployment.model, deployment.card
         self.tensor, self.ranks = deployment.tensor_parallel, deployment.data_parallel
-        # Routing to experts takes as many small kernels as the rest of a layer.
-        self.launches = self.model.layers + self.model.expert_layers
 
     def read(self, size: float) -> float:
         return size / (self.card.memory_gb_s * 1e9 * self.card.memory_efficiency)
@@ -95,7 +94,8 @@ class _Costs:
         model, card = self.model, self.card
         collectives = 2 * model.layers * (self.tensor > 1)
         collectives += 2 * model.expert_layers * (self.ranks > 1)
-        kernels = self.launches * card.layer_us
+        # Routing to experts takes as many small kernels as the rest of a layer.
+        kernels = (model.layers + model.expert_layers) * card.layer_us
         return _STEP_SECONDS + (kernels + collectives * card.link_latency_us) / 1e6
 
     def token(self) -> float:

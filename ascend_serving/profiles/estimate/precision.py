@@ -32,7 +32,7 @@ FORMATS = {
 }
 # vLLM's and the checkpoints' own names for these.
 ALIASES = dict.fromkeys(("awq", "gptq", "mxfp4", "nvfp4", "fp4", "int4"), "w4a16")
-ALIASES |= {"int8": "w8a8", "mxfp8": "fp8", "fbgemm_fp8": "fp8", "float": "none"}
+ALIASES |= {"int8": "w8a8", "mxfp8": "fp8", "fbgemm_fp8": "fp8", "float": "none", "bf16": "none"}
 
 
 @dataclass(frozen=True)
