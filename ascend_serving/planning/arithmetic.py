@@ -146,7 +146,7 @@ def prefill_pace(trace: Trace, costs: Costs, tpot: float, budget: int, interval:
     full = costs.profile.seconds(Work().with_chunk(math.ceil(trace.prompts.mean() / 2), budget))
     longest = costs.longest_mean_step(tpot)
     batch = Work(decodes=_BATCH // 2, context=int(trace.prompts.mean()) * _BATCH // 2)
-    # Where such a batch leaves no time for prefill, a server that holds its load runs a smaller one.
+    # If that batch leaves no time for prefill, a server that holds its load runs a smaller one.
     seconds = full + (interval - 1) * min(costs.profile.seconds(batch), longest * 0.6)
     return budget / seconds if seconds <= interval * longest else 0.0
 

@@ -30,6 +30,7 @@ _INTERVALS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 # helps only with a larger budget, so they also move together.
 _DIRECTIONS = ((0, 1), (1, 1), (1, 0), (0, -1), (-1, -1), (-1, 0))
 _MOVES = [(far * budget, far * interval) for far in (1, 2) for budget, interval in _DIRECTIONS]
+_MOVES.append((2, 1))  # the first interval doubles, where a budget grows by half
 _LIKELY = 3
 
 
@@ -42,8 +43,7 @@ class Tuner:
     def replica(self, tuning: Tuning) -> Replica:
         """Our line under vLLM's scheduler, with these options."""
         line = stock_line(self.line, tuning[BUDGET])
-        for name in _TUNED:
-            setattr(line, name, tuning.get(name, getattr(AsyncEngineArgs, name, None)))
+        vars(line).update({k: tuning.get(k, getattr(AsyncEngineArgs, k, None)) for k in _TUNED})
         line.speculative_config = line.spec_method = line.spec_model = line.spec_tokens = None
         if (drafts := tuning.get(DRAFTS)) and (asked := self.ours.speculation):
             rates = asked.synthetic_acceptance_rates

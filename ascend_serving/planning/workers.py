@@ -26,7 +26,6 @@ def run_all(tasks: Sequence[Callable[[], Any]]) -> list[Any]:
 
 def _start(tasks: Sequence[Callable[[], Any]]) -> None:
     _tasks[:] = tasks
-    gc.set_threshold(50_000)  # each collection walks every token of every prompt
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends a worker with no traceback
     threading.Thread(target=_end_with_parent, daemon=True).start()
 

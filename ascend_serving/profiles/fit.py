@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import product
+from itertools import compress, product
 from typing import Any
 
 import numpy as np
@@ -12,14 +12,16 @@ from ascend_serving.profiles.profile import Profile
 from ascend_serving.scheduler.cost.fit import Regression
 from ascend_serving.scheduler.cost.model import TILE, Work
 
-_MIN_STEPS = 50
+_MIN_STEPS, _MIN_ABOVE_THE_FLOOR = 50, 15
+_KNEES = (0, 8, 32, 64, 96, 128, 160, 192, 256)
 # A step this many times too long held a compilation or a pause, which traffic will not repeat.
 _PAUSE_FACTOR = 3
 # Nearer to the floor than this, a step says nothing of what its tokens cost.
 _ABOVE_THE_FLOOR = 1.15
+Steps = Sequence[tuple[Work, float]]
 
 
-def fit_profile(steps: Sequence[tuple[Work, float]], **facts: Any) -> Profile:
+def fit_profile(steps: Steps, **facts: Any) -> Profile:
     """`facts` are the fields that steps cannot show, such as the name and the KV size."""
     if len(steps) < _MIN_STEPS or not any(work.prefill for work, _ in steps):
         raise UserError(
@@ -27,39 +29,43 @@ def fit_profile(steps: Sequence[tuple[Work, float]], **facts: Any) -> Profile:
             "prefill. Send it traffic first, with `ascend-serving replay`."
         )
     # Relative error finds the shape of the cost, whatever pauses there were.
-    with_prefill = [seconds for work, seconds in steps if work.prefill]
-    quickest = float(np.percentile(with_prefill, 20))
+    with_prefill = np.array([seconds for work, seconds in steps if work.prefill])
     # A floor can be told from the cost of tokens only with enough steps above it.
-    above = sum(seconds > _ABOVE_THE_FLOOR * quickest for seconds in with_prefill)
-    floors = (0.0, quickest) if above >= _MIN_STEPS else (0.0,)
-    shapes = list(product((1, TILE), (0, 8, 32, 128, 256), floors))
-    rough = {shape: _fit(steps, *shape, facts, relative=True) for shape in shapes}
-    shape = min(shapes, key=lambda shape: rough[shape].noise)
-    steady = [step for step in steps if step[1] < _PAUSE_FACTOR * rough[shape].seconds(step[0])]
+    floors = [
+        floor
+        for floor in (0.0, *np.percentile(with_prefill, (2, 20)).tolist())
+        if not floor or (with_prefill > _ABOVE_THE_FLOOR * floor).sum() >= _MIN_ABOVE_THE_FLOOR
+    ]
+    rough = {}
+    for tile, knee, floor in product((1, TILE), _KNEES, floors):
+        above = [s for s in steps if not s[0].prefill or s[1] > _ABOVE_THE_FLOOR * floor]
+        rough[tile, knee, floor] = _fit(steps, above, tile, knee, floor, facts, relative=True)
+    (tile, knee, floor), best = min(rough.items(), key=lambda each: each[1].noise)
+    steady = [step for step in steps if step[1] < _PAUSE_FACTOR * best.seconds(step[0])]
+    # Now by their size, since picking steps by their own time would keep the unlucky ones.
+    at_floor = [
+        bool(w.prefill) and best.seconds(w) <= best.prefill_floor_ms / 1e3 for w, _ in steady
+    ]
+    above = list(compress(steady, np.logical_not(at_floor)))
+    floor = float(np.mean([seconds for _, seconds in compress(steady, at_floor)] or [floor]))
     # A queue adds up seconds, and near saturation a few percent off on busy steps is amplified.
-    return _fit(steady, *shape, facts, relative=False)
+    return _fit(steady, above, tile, knee, floor, facts, relative=False)
 
 
 def _fit(
-    steps: Sequence[tuple[Work, float]],
-    tile: int,
-    knee: int,
-    prefill_floor: float,
-    facts: Any,
-    relative: bool,
+    steps: Steps, above: Steps, tile: int, knee: int, floor: float, facts: Any, relative: bool
 ) -> Profile:
-    """Steps under `knee` tokens cost the floor. With prefill, none is under `prefill_floor`."""
+    """Steps under `knee` tokens cost alike. Those that are not `above` cost prefill's `floor`."""
     # Drafts of one length cannot be told from a step's fixed cost, and are counted as part of it.
     drafts_vary = len({work.drafts for work, _ in steps}) > 1
     regression = Regression(features=7, memory=math.inf)
-    for work, seconds in steps:
-        if not work.prefill or seconds > _ABOVE_THE_FLOOR * prefill_floor:
-            padded = max(knee, -(-work.tokens // tile) * tile)
-            sizes = padded, work.decodes, work.context, work.pairs
-            features = (1, *sizes, bool(work.prefill), work.drafts * drafts_vary)
-            regression.add(features, seconds, scale=seconds if relative else 1)
+    for work, seconds in above:
+        padded = max(knee, -(-work.tokens // tile) * tile)
+        sizes = padded, work.decodes, work.context, work.pairs
+        features = (1, *sizes, bool(work.prefill), work.drafts * drafts_vary)
+        regression.add(features, seconds, scale=seconds if relative else 1)
     regression.fit()
-    facts = {"prefill_floor_ms": round(prefill_floor * 1e3, 3), **facts}
+    facts = {"prefill_floor_ms": round(floor * 1e3, 3), **facts}
     profile = _profile(regression.weights, tile, knee, facts)
     noise = np.std([np.log(seconds / profile.seconds(work)) for work, seconds in steps])
     return profile.model_copy(update={"noise": round(min(1.0, float(noise)), 4)})

@@ -256,7 +256,7 @@ def test_cards_are_split_in_every_way_that_fits(capsys, tmp_path):
 def test_a_target_out_of_reach_is_told_with_one_that_is_not(capsys):
     code, (plan,), warnings = planned(capsys, f"{SHORT} --ttft-ms 2000 --tpot-ms 10")
     assert (code, plan["rate_per_replica"]) == (1, 0)
-    assert "cannot meet the target" in warnings and "TPOT 16 ms" in plan["verdict"]
+    assert "cannot meet the target" in warnings and "TPOT 17 ms" in plan["verdict"]
 
 
 def test_background_tenants_stay_in_the_load(capsys):

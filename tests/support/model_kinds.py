@@ -105,6 +105,12 @@ PUBLISHED = {
     | {"num_local_experts": 128, "num_experts_per_tok": 4, "intermediate_size": 2880}
     | {"layer_types": ["sliding_attention", "full_attention"] * 18, "sliding_window": 128},
 }
+DENSE = {
+    "Qwen3-8B": _real("Qwen3", "qwen3", 36, 4096, 32, 8, 151_936, intermediate_size=12288),
+    "Qwen3-32B": _real("Qwen3", "qwen3", 64, 5120, 64, 8, 151_936, intermediate_size=25600)
+    | {"head_dim": 128},
+    "Llama-3.1-70B": _real("Llama", "llama", 80, 8192, 64, 8, 128_256, intermediate_size=28672),
+}
 
 
 def write_kind(folder, kind, **changes):

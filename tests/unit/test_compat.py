@@ -87,7 +87,8 @@ def pretend(monkeypatch):
 def test_a_name_may_be_absent_only_outside_its_versions(engine, pretend, release, span, required):
     pretend(release)
     assert bool(Symbol("upstream:Engine.pool", **span).problem()) == required
-    assert Symbol("upstream:Engine.step(self)", **span).problem(), "and it may never change"
+    has_changed = Symbol("upstream:Engine.step(self)", **span).problem()
+    assert has_changed or release == "0.23.0", "only an older vLLM may take another call"
 
 
 @pytest.mark.parametrize(

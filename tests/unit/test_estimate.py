@@ -1,6 +1,7 @@
 """`profile --model --card`, and what a profile says of ranks in lock-step."""
 
 import json
+import math
 import re
 import socket
 from itertools import product
@@ -17,7 +18,7 @@ from ascend_serving.profiles.profile import Profile, read_profile
 from ascend_serving.profiles.stored import shipped
 from ascend_serving.scheduler.cost.model import Work
 from tests.support.harness import PLAIN
-from tests.support.model_kinds import PUBLISHED
+from tests.support.model_kinds import DENSE, KINDS, PUBLISHED
 
 LLAMA, QWEN, DEEPSEEK, HYBRID, WINDOWED = PUBLISHED.values()
 CARD = {"name": "mine", "memory_gib": 48, "memory_gb_s": 1000, "bf16_tflops": 200}
@@ -107,8 +108,60 @@ def test_no_step_beats_the_data_sheet(profile, card):
     sheet = card if isinstance(card, dict) else read_card(card).model_dump()
     estimated = profile(LLAMA, card=card)
     reading, multiplying = 15 / sheet["memory_gb_s"], 2048 * 0.014 / sheet["bf16_tflops"]
-    assert reading < estimated.seconds(Work(1, 0, 100)) < 2 * reading
-    assert multiplying < estimated.seconds(Work().with_chunk(0, 2048)) < 2 * multiplying
+    slowest = math.inf if sheet.get("error") else 2  # published runs say how slow those cards are
+    assert 1 < estimated.seconds(Work(1, 0, 100)) / reading < slowest
+    assert 1 < estimated.seconds(Work().with_chunk(0, 2048)) / multiplying < slowest
+
+
+@pytest.mark.parametrize(
+    ("model", "ttft_ms", "tpot_ms"), [("Qwen3-32B", 181, 16.75), ("Qwen3-30B-A3B", 205, 12.34)]
+)
+def test_a_lone_request_on_eight_910b3_is_near_what_was_published(profile, model, ttft_ms, tpot_ms):
+    # vllm-project/vllm-ascend, pull requests 4526 and 5951
+    estimated = profile((PUBLISHED | DENSE)[model], "-tp 8", "910b3")
+    assert estimated.seconds(Work().with_chunk(0, 512)) * 1e3 == pytest.approx(ttft_ms, rel=0.25)
+    assert estimated.seconds(Work(1, context=768)) * 1e3 == pytest.approx(tpot_ms, rel=0.2)
+
+
+@pytest.mark.parametrize("name", shipped("profile"))
+def test_a_shipped_profile_is_what_the_command_in_its_file_gives(profile, name):
+    command = shipped("profile")[name].read_text().partition("\n")[0]
+    model, card, flags = re.search(r"--model \S+/(\S+) --card (\S+) (.*)", command).groups()
+    made, ours = profile((PUBLISHED | DENSE)[model], flags, card), read_profile(name)
+    assert made.model_dump(exclude={"name", "expert_share"}) == ours.model_dump(
+        exclude={"name", "expert_share"}
+    )
+    assert "910b" not in name or ours.prefill_floor_ms > 100
+
+
+def test_with_piecewise_graphs_the_host_bounds_a_decode_and_a_long_prompt_leaves_them(profile):
+    full, short, long = (
+        profile(DENSE["Qwen3-32B"], f"-tp 4 {flags}", "910b3")
+        for flags in ("", "--graphs piecewise --mean-context 300", "--graphs piecewise")
+    )
+    assert long.floor_ms == pytest.approx(54, rel=0.2) and long.floor_ms > 2 * full.floor_ms
+    assert short.prefill_floor_ms < long.prefill_floor_ms == full.prefill_floor_ms
+
+
+def test_compressed_attention_is_counted_however_transformers_renames_it(profile):
+    flash = KINDS["deepseek_v4"] | {"num_hidden_layers": 43, "head_dim": 512}
+    flash |= {"num_experts_per_tok": 6, "q_lora_rank": 1024, "o_lora_rank": 1024, "o_groups": 8}
+    flash |= {"index_topk": 512, "sliding_window": 128, "moe_intermediate_size": 2048}
+    flash["compress_ratios"] = [0, 0, *[4, 128] * 20, 4, 0]
+    renamed = {key: value for key, value in flash.items() if key != "compress_ratios"}
+    kinds = {0: "sliding_attention", 4: "compressed_sparse_attention"}
+    renamed["layer_types"] = [
+        kinds.get(ratio, "heavily_compressed_attention") for ratio in flash["compress_ratios"]
+    ]
+    renamed["compress_rates"] = {kinds[4]: 4, "heavily_compressed_attention": 128}
+    for config in (flash, renamed):
+        mixers = describe(config).mixers
+        assert sum(2 * mixer.kv_width for mixer in mixers if mixer.window == math.inf) == 5536
+
+
+def test_a_layer_of_an_unknown_kind_is_named(profile):
+    config = LLAMA | {"model_type": "x", "layer_types": ["full_attention", "folded"] * 16}
+    assert "layer 1 is of the kind 'folded'" in profile(config)
 
 
 def test_prefill_on_ascend_leaves_the_graph(profile):

@@ -22,7 +22,8 @@ class Symbol:
     another meaning, and would hide that the first has gone.
 
     Every vLLM must have the name, or those `since` one release and `before` another, and only
-    beside `with_package`. The others may lack it. It is used wherever it is found.
+    beside `with_package`. The others may lack it, and older ones may take another call. It is
+    used wherever it is found.
     """
 
     def __init__(
@@ -69,11 +70,11 @@ class Symbol:
         return {name: value for name, value in keywords.items() if f"{name}=" in call}
 
     def problem(self) -> str | None:
-        if self.exists or not self._is_required():
+        if self.exists or (self._since and is_before(self._since)):
             return None
         if changed := next((s for s in self._spellings if s.value() is not _ABSENT), None):
             return f"{changed} no longer takes ({changed.call})"
-        return f"{self} is missing"
+        return f"{self} is missing" if self._is_required() else None
 
     def get(self) -> Any:
         if self._found is None:
