@@ -6,17 +6,20 @@ python -m benchmarks.ablation TRACE_FOLDER [--only floor,pace,...]
 import argparse
 import math
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from ascend_serving.planning.workers import run_all
 from ascend_serving.scheduler.admission import memory
 from ascend_serving.scheduler.cost import sizes
 from ascend_serving.scheduler.job import Target
 from ascend_serving.scheduler.order import lateness
 from ascend_serving.scheduler.step import budget, efficiency, pace, slack
-from benchmarks.conditions import Condition, Figures, devices, hard_conditions, made_up
-from benchmarks.workloads import load
+from benchmarks.conditions import Condition, hard_conditions, made_up
+from benchmarks.devices import hard_devices
+from benchmarks.workloads import Figures, load
 
 
 def with_slack(**changes: Any) -> tuple[Any, ...]:
@@ -59,7 +62,8 @@ SWITCHES = {
 
 
 def probes(folder: Path) -> list[Condition]:
-    conv, code, on = load(folder, "conv", 700, 700), load(folder, "code", count=600), devices(None)
+    conv, code = load(folder, "conv", 700, 700), load(folder, "code", count=600)
+    on = hard_devices(None)
     hard = {condition.name: condition for condition in hard_conditions(folder, None)}
     short = replace(conv, trace=conv.trace.window(0, 400))
     tight = replace(short, target=Target(0.6, 0.024))
@@ -75,13 +79,11 @@ def probes(folder: Path) -> list[Condition]:
             12,
         ),
         Condition("tight targets", replace(tight, trace=made_up(60, 300, 900)), 1.2),
-        Condition(
-            "tight TTFT", replace(short, profile=on["32b-4x910b"], target=Target(0.8, 0.07)), 1.2
-        ),
+        Condition("tight TTFT", replace(short, profile=on["32B"], target=Target(0.8, 0.07)), 1.2),
         Condition("stepped", replace(short, profile=on["stepped"], target=Target(2, 0.08)), 5),
         hard["long prompts"],
         Condition("own targets", short, 6, every_twentieth={"tpot_ms": 22}),
-        Condition("little memory", short, math.inf, {"kv_share": 0.1, "slo": False}),
+        Condition("little memory", short.with_cache(0.1), math.inf, {"slo": False}),
     ]
 
 
@@ -111,13 +113,18 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", default=",".join(SWITCHES))
     options = parser.parse_args()
-    whole = [(probe, probe.ours()) for probe in probes(options.folder)]
-    for name in options.only.split(","):
-        print(f"without {name}:", flush=True)
+    conditions = probes(options.folder)
+    whole = run_all([probe.ours for probe in conditions])
+
+    def without(name: str) -> None:
+        lines = [f"without {name}:"]
         with patch.object(*SWITCHES[name]):
-            for probe, before in whole:
+            for probe, before in zip(conditions, whole, strict=True):
                 if found := changes(before, probe.ours()):
-                    print(f"  {probe.name}: {', '.join(found)}", flush=True)
+                    lines.append(f"  {probe.name}: {', '.join(found)}")
+        print("\n".join(lines), flush=True)
+
+    run_all([partial(without, name) for name in options.only.split(",")])
 
 
 if __name__ == "__main__":

@@ -137,9 +137,7 @@ def _measured(row: Row, configs: Path) -> Measured:
         if context := int(stated["context"]):
             step = Work(batch * tokens, context=batch * context, drafts=tokens - 1)
         else:
-            step = functools.reduce(
-                lambda work, _: work.with_chunk(0, tokens), range(batch), Work()
-            )
+            step = Work(*(batch * size for size in Work().with_chunk(0, tokens)))
         figures = {"tpot" if context else "ttft": float(stated["step_ms"]) / 1e3}
         return Measured(f"{name}, one step", setup, model, card, deployment, figures, step)
     figures = {key: float(ms) / 1e3 for key in ("ttft", "tpot") if (ms := row.get(f"{key}_ms"))}

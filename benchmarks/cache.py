@@ -1,21 +1,22 @@
 """The prefix-cache figures in docs/benchmarks.md: simulated, against vLLM's scheduler and its LRU.
 
-python -m benchmarks.cache TRACE_FOLDER [--only sessions,mooncake,others,partition,once]
+python -m benchmarks.cache TRACES [--only sessions,mooncake,others,partition,once]
 """
 
 import argparse
 import statistics
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from ascend_serving.profiles.profile import read_profile
-from ascend_serving.traces.run import Run, hit_rate
+from ascend_serving.planning.workers import run_all
 from ascend_serving.simulation.loop import Simulation
+from ascend_serving.traces.run import Run, hit_rate
 from ascend_serving.traces.trace import Trace
 from benchmarks.workloads import Workload, load, say
 
@@ -60,9 +61,8 @@ def one_offs(until: float, tokens_a_second: float) -> list[Row]:
 
 
 def both(work: Workload, trace: Trace, kv_tokens: int) -> tuple[Run, Run]:
-    share = kv_tokens / read_profile(work.profile).kv_tokens
-    stock = work.vllm(BUDGET, *BLOCKS, kv_share=share)
-    ours = work.ours(*BLOCKS, slo=False, chunk_size=BUDGET, kv_share=share)
+    work = work.with_cache(kv_tokens / work.profile.kv_tokens)
+    stock, ours = work.vllm(BUDGET, *BLOCKS), work.ours(*BLOCKS, slo=False, chunk_size=BUDGET)
     return Simulation(trace, stock).run(), Simulation(trace, ours).run()
 
 
@@ -139,8 +139,7 @@ def main() -> None:
     parser.add_argument("--only", default=",".join(sections))
     options = parser.parse_args()
     work = replace(load(options.folder, "mooncake", count=10**9), name="cache")
-    for name in options.only.split(","):
-        sections[name](work)
+    run_all([partial(sections[name], work) for name in options.only.split(",")])
 
 
 if __name__ == "__main__":

@@ -28,7 +28,6 @@ QUICK = "conv-32b,code-32b,agents-room"
 MEANS = {
     "with a fixed cost for prefill": ("conv-32b", "code-32b", "conv-experts"),
     "with none": ("conv", "code", "mooncake"),
-    "agents with room in the cache": ("agents-room", "agents-dense-room"),
 }
 _ROOM = 8  # times the cache
 _MORE_USERS = 1.5
@@ -42,7 +41,6 @@ def workloads(folder: Path, skip: int) -> dict[str, Workload]:
     on_ranks = partial(replace, profile=devices.FOUR_RANKS, target=Target(3, 0.07))
     found = {
         "agents-room": agents.with_cache(_ROOM),
-        "agents-dense-room": replace(agents, profile=devices.DENSE_32B).with_cache(_ROOM),
         "agents": agents,
         "conv-ranks": on_ranks(conv),
         "code-ranks": on_ranks(code),

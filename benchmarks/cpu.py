@@ -22,11 +22,13 @@ from typing import Any
 
 import openai
 
-from ascend_serving.traces.replay import Server, replay
 from ascend_serving.planning.reports.report import Report, make_report
-from ascend_serving.traces.trace import Trace
-from ascend_serving.traces.formats.files import read_trace
+from ascend_serving.planning.score import Goal
 from ascend_serving.scheduler.job import Target
+from ascend_serving.traces.clients import OpenLoop
+from ascend_serving.traces.formats.files import read_trace
+from ascend_serving.traces.replay import Server, replay
+from ascend_serving.traces.trace import Trace
 from benchmarks.real_server import MODEL, command, server
 
 BUDGETS = (256, 512, 2048)
@@ -76,7 +78,7 @@ def schedulers(options: argparse.Namespace) -> None:
 
     def measure(name: str, url: str) -> None:
         runs[name] = [
-            asyncio.run(replay(trace.at_rate(rate), Server(url), seed))
+            asyncio.run(replay(OpenLoop(trace.at_rate(rate)), Server(url), seed))
             for seed in range(options.runs)
         ]
 
@@ -87,7 +89,10 @@ def schedulers(options: argparse.Namespace) -> None:
             if not runs:
                 step = median_gap(running.url)
                 queued = trace.window(0, len(trace) // 2).at_rate(float("inf"))
-                saturated = len(queued) / asyncio.run(replay(queued, Server(running.url))).duration
+                saturated = (
+                    len(queued)
+                    / asyncio.run(replay(OpenLoop(queued), Server(running.url))).duration
+                )
                 rate = options.load * saturated
                 print(f"a lone decode step: {step * 1e3:.0f} ms; {rate:.2f} requests a second")
             measure(name, running.url)
@@ -100,7 +105,7 @@ def schedulers(options: argparse.Namespace) -> None:
             command("profile", "--url", running.url, "--output", profile)
         print(f"TTFT {target.ttft:.1f} s, TPOT {steps} steps ({target.tpot * 1e3:.0f} ms):")
         for name, each in runs.items():
-            reports = [make_report(run, target) for run in each]
+            reports = [make_report(run, Goal(target)) for run in each]
             shares = ", ".join(f"{report.attainment:.1%}" for report in reports)
             wait = max(report.ttft_ms.max for report in reports) / 1e3
             tokens = key_figures(reports)["throughput"]
@@ -108,7 +113,7 @@ def schedulers(options: argparse.Namespace) -> None:
 
         traffic = [*lengths(options), "--rate", rate, "--json", "--profile", profile]
         simulated = key_figures([Report(**command("simulate", *traffic, *COMMON, *ours(target)))])
-        real = key_figures([make_report(run, target) for run in runs["ours"]])
+        real = key_figures([make_report(run, Goal(target)) for run in runs["ours"]])
         gaps = ", ".join(f"{key} {simulated[key] / real[key] - 1:+.0%}" for key in real)
         print(f"  simulate against replay, ours: {gaps}", flush=True)
 

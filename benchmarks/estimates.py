@@ -14,16 +14,17 @@ from pathlib import Path
 
 import pandas as pd
 
+from ascend_serving.cli.flags import parse_simulated_line, prepare_for_simulating
+from ascend_serving.planning.reports.report import make_report
+from ascend_serving.planning.score import Goal
 from ascend_serving.profiles.estimate.card import read_card
 from ascend_serving.profiles.estimate.costs import estimate
 from ascend_serving.profiles.estimate.deployment import Deployment
 from ascend_serving.profiles.estimate.model import describe
 from ascend_serving.profiles.estimate.precision import FORMATS, Precision, of_checkpoint
-from ascend_serving.planning.reports.report import make_report
-from ascend_serving.traces.trace import Trace
-from ascend_serving.cli.flags import parse_simulated_line, prepare_for_simulating
 from ascend_serving.scheduler.cost.model import Work
 from ascend_serving.scheduler.job import Target
+from ascend_serving.traces.trace import Trace
 from tests.support.model_kinds import PUBLISHED
 
 TOLERANCE = 0.15
@@ -36,7 +37,7 @@ SAME_CONFIG = {
 
 def against_run(run: Path) -> float:
     """Prints the errors, and returns the larger of TPOT's and throughput's."""
-    from ascend_serving.simulation.loop import simulation_of
+    from ascend_serving.simulation.loop import Simulation
     from ascend_serving.simulation.replica import make_replica
 
     launch = json.loads((run / "meta.json").read_text())["engine_kwargs"]
@@ -54,7 +55,7 @@ def against_run(run: Path) -> float:
     )
     flags = [f"--{name}={launch[name]}" for name in ("max_num_seqs", "max_num_batched_tokens")]
     replica = make_replica(parse_simulated_line(flags), estimate(deployment, run.name))
-    report = make_report(simulation_of(trace, replica, deployment.data_parallel).run(), Target())
+    report = make_report(Simulation(trace, replica).run(), Goal(Target()))
     if report.completed < len(real):
         sys.exit(f"Some requests failed: {report.error_messages}")
 

@@ -1,62 +1,37 @@
-"""How far is `plan`'s answer, from a sample, from full simulations of the whole trace?
+"""How far is `plan`'s answer, which comes from a sample, from the answer for the whole trace?
 
-    python -m benchmarks.plan TRACE [--profile P] [--ttft-ms MS] [--tpot-ms MS] [--at-its-rates]
+    python -m benchmarks.plan TRACE [--profile P] [--ttft-ms MS] [--tpot-ms MS]
 
-The full simulations take none of `plan`'s shortcuts. They keep its tuning of vLLM, and find the
-highest rate, to 2%, at which 90% of all requests are within the target. Exits 1 if a rate is off
-by over 10%.
+For each scheduler, the load is searched again on every request, with the plan's tuning of vLLM.
+Exits 1 if one is off by over 10%.
 """
 
 import argparse
 import contextlib
-import functools
 import io
 import json
-import shlex
 import sys
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from ascend_serving.cli.flags import parse_simulated_line
 from ascend_serving.cli.main import main as command
+from ascend_serving.planning.sizing import PRECISION, highest
+from ascend_serving.planning.workers import run_all
+from ascend_serving.profiles.profile import read_profile
 from ascend_serving.scheduler.job import Target
-
-if TYPE_CHECKING:
-    from ascend_serving.simulation.replica import Replica
-    from ascend_serving.traces.trace import Trace
+from ascend_serving.simulation.replica import Replica
+from benchmarks.workloads import Workload, read_once
 
 TOLERANCE = 0.1
-SHARE, PRECISION, STRIDE = 0.9, 1.02, 1.04
 
 
-def in_full(
-    name: str, trace: "Trace", replica: "Replica", target: Target, side: Any, search: bool
-) -> float:
-    """Prints one scheduler's rows, and returns the error of its rate."""
-    from ascend_serving.bench.capacity import highest_rate, worst_wait
-    from ascend_serving.simulation.replica import run_replica
+def error_of(name: str, work: Workload, replica: Replica, planned: float) -> float:
+    def passes(load: float) -> bool:
+        return bool(work.sizing.traffic.holds(load, replica, work.sizing.goal, 0))
 
-    @functools.cache
-    def at(rate: float) -> tuple[float, float]:
-        run = run_replica(trace.at_rate(rate), replica, seed=0)
-        return run.attainment(target), worst_wait(run)
-
-    rate = side["rate_per_replica"]
-    print(
-        f"{name} at {rate:.3g} requests/s: {at(rate)[0]:.1%} within target (plan: "
-        f"{side['attainment']:.1%}), worst wait {at(rate)[1]:.1f} s (plan: "
-        f"{side['worst_wait_s']:.1f} s)",
-        flush=True,
-    )
-    if not search:
-        return 0.0
-    true = highest_rate(lambda rate: at(rate)[0] >= SHARE, rate, PRECISION, STRIDE)
-    print(
-        f"{name} holds {true:.3g} requests/s, with a worst wait of {at(true)[1]:.1f} s: plan is "
-        f"off by {rate / true - 1:+.1%}",
-        flush=True,
-    )
-    return rate / true - 1
+    true = highest(passes, planned, PRECISION**2, PRECISION)
+    print(f"{name} holds {true:.3g} requests/s: plan's {planned:.3g} is {planned / true - 1:+.1%}")
+    return planned / true - 1
 
 
 def main() -> int:
@@ -65,7 +40,6 @@ def main() -> int:
     parser.add_argument("--profile", default="8b-910b")
     parser.add_argument("--ttft-ms", type=float, default=2000)
     parser.add_argument("--tpot-ms", type=float, default=50)
-    parser.add_argument("--at-its-rates", action="store_true", help="one run each, and no search")
     options = parser.parse_args()
     flags = [f"--{name.replace('_', '-')}={vars(options)[name]}" for name in ("ttft_ms", "tpot_ms")]
     with contextlib.redirect_stdout(io.StringIO()) as printed:
@@ -74,25 +48,11 @@ def main() -> int:
     print(plan["verdict"], flush=True)
     if not plan["gain"]:
         return 1
-
-    from ascend_serving.planning.tuner import Tuning
-    from ascend_serving.planning.workers import run_all
-    from ascend_serving.profiles.profile import read_profile
-    from ascend_serving.simulation.replica import make_replica
-    from ascend_serving.traces.formats.files import read_trace
-
-    trace, profile = read_trace(options.trace), read_profile(options.profile)
-    line = parse_simulated_line(["--additional-config", shlex.split(plan["launch_line"])[-1]])
-    ours = make_replica(line, profile)
-    stock = make_replica(Tuning.of(plan["vllm"]).line(line, ours), profile)
-    target = Target(options.ttft_ms / 1e3, options.tpot_ms / 1e3)
-    sides = (("ascend-serving", ours, plan), ("vLLM", stock, plan["vllm"]))
-    errors = run_all(
-        [
-            functools.partial(in_full, name, trace, replica, target, side, not options.at_its_rates)
-            for name, replica, side in sides
-        ]
-    )
+    trace, target = read_once(options.trace), Target(options.ttft_ms / 1e3, options.tpot_ms / 1e3)
+    work = Workload("", trace, read_profile(options.profile), target, bool(trace.prefixes))
+    stock = work.sizing.tuner.replica(plan["vllm"])
+    sides = ("ascend-serving", work.sizing.replica, plan), ("vLLM", stock, plan["vllm"])
+    errors = run_all([partial(error_of, a, work, b, c["rate_per_replica"]) for a, b, c in sides])
     return int(max(map(abs, errors)) > TOLERANCE)
 
 

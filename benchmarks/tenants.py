@@ -1,6 +1,6 @@
 """The tenants' figures in docs/benchmarks.md, simulated on Azure conv.
 
-python -m benchmarks.tenants TRACE_FOLDER [--only priority,background,...] [--skip N]
+python -m benchmarks.tenants TRACES [--only priority,background,...] [--skip N]
 """
 
 import argparse
@@ -8,16 +8,21 @@ import math
 from bisect import bisect
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ascend_serving.planning.reports.report import make_report
-from ascend_serving.traces.run import Run
-from ascend_serving.simulation.loop import Simulation, Step
-from ascend_serving.traces.trace import Trace
+from ascend_serving.planning.score import Goal
+from ascend_serving.planning.tuner import BUDGET
+from ascend_serving.planning.workers import run_all
 from ascend_serving.scheduler.job import Target
+from ascend_serving.simulation.loop import Simulation
+from ascend_serving.simulation.runner import Step
+from ascend_serving.traces.run import Run
+from ascend_serving.traces.trace import Trace
 from benchmarks.workloads import Workload, load, say
 
 URGENT = -1
@@ -29,17 +34,16 @@ def p99_ttft(run: Run, label: str, value: Any) -> float:
 
 
 def throughput(run: Run) -> float:
-    return make_report(run, Target()).total_tokens_per_s
+    return make_report(run, Goal(Target())).total_tokens_per_s
 
 
 def priority(work: Workload) -> None:
-    line, base = work.baseline(0.9, budget_only=True)
-    (budget,) = line.values()
+    best = work.baseline()
+    budget, rate = best.tuning[BUDGET], 1.5 * best.load
     work = replace(work, trace=work.trace.mixed("priority", {URGENT: 1, 0: 4}, seed=0))
     theirs = work.vllm(budget, "--scheduling-policy", "priority")
     lines = {f"chunk_size {budget}": {"slo": False, "chunk_size": budget}, "slo": {}}
     for name, keys in lines.items():
-        rate = 1.5 * work.capacity(work.ours(**keys), 0.9, base)
         fcfs, ours, stock = (
             work.run(replica, rate)
             for replica in (work.ours(**keys), work.ours(policy="priority", **keys), theirs)
@@ -61,15 +65,16 @@ class Metered(Simulation):
         self.spent: list[tuple[float, Counter[str]]] = []
 
     def _execute(self, output: Any) -> Step:
-        profile, parts, start = self.profile, Counter(), max(self.now, self._device_free)
+        profile, parts = self.profile, Counter()
         for request_id, tokens in output.num_scheduled_tokens.items():
             context = self.requests[request_id].num_computed_tokens
             pairs = tokens * (context - tokens / 2) if tokens > 1 else 0
             cost = profile.token_us * 1e3 * tokens + profile.context_ns * context
             parts[self.records[int(request_id)].tenant] += cost + profile.pair_ns * pairs
         step = super()._execute(output)
-        scale = (step.end - start) / (parts.total() or 1)
-        self.spent.append((start, Counter({name: part * scale for name, part in parts.items()})))
+        start, scale = max(self.now, self.groups[0].free_at), profile.seconds(step.work)
+        spent = {name: scale * part / parts.total() for name, part in parts.items()}
+        self.spent.append((start, Counter(spent)))
         return step
 
 
@@ -105,8 +110,7 @@ def merged(**traces: Trace) -> Trace:
 
 
 def flood(work: Workload) -> None:
-    work = replace(work, target=Target(3, 0.05))
-    capacity = work.capacity(work.ours(), 0.9, work.guess * 1.5)
+    capacity, work = work.baseline().load, replace(work, target=Target(3, 0.05))
     loud = work.trace.repeated(4).at_rate(5 * capacity)
     for part in (0.1, 0.3):  # of capacity; its share is a half
         quiet = work.trace.at_rate(part * capacity)
@@ -129,9 +133,9 @@ def flood(work: Workload) -> None:
 
 
 def background(work: Workload) -> None:
-    rate = 0.6 * work.capacity(work.ours(), 0.9, work.guess * 1.13)
+    rate = 0.7 * work.baseline().load
     chat = work.trace.window(0, 700).at_rate(rate)
-    alone = Simulation(chat, work.ours()).run().attainment(work.target)
+    alone = Goal(work.target).score(Simulation(chat, work.ours()).run().records).attainment
     trace = merged(chat=chat, night=work.trace.at_rate(math.inf))
     run = Simulation(trace, work.ours(tenants={"night": {"background": True}})).run()
     beside = np.mean([r.meets(work.target) for r in run.records if r.tenant == "chat"])
@@ -157,8 +161,7 @@ def main() -> None:
     parser.add_argument("--skip", type=int, default=0, help="use a later part of the trace")
     options = parser.parse_args()
     work = load(options.folder, "conv", options.skip)
-    for name in options.only.split(","):
-        sections[name](work)
+    run_all([partial(sections[name], work) for name in options.only.split(",")])
 
 
 if __name__ == "__main__":

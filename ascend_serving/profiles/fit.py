@@ -40,7 +40,8 @@ def fit_profile(steps: Steps, **facts: Any) -> Profile:
     for tile, knee, floor in product((1, TILE), _KNEES, floors):
         above = [s for s in steps if not s[0].prefill or s[1] > _ABOVE_THE_FLOOR * floor]
         rough[tile, knee, floor] = _fit(steps, above, tile, knee, floor, facts, relative=True)
-    (tile, knee, floor), best = min(rough.items(), key=lambda each: each[1].noise)
+    tile, knee, floor = min(rough, key=lambda shape: np.abs(_errors(steps, rough[shape])).mean())
+    best = rough[tile, knee, floor]
     steady = [step for step in steps if step[1] < _PAUSE_FACTOR * best.seconds(step[0])]
     # Now by their size, since picking steps by their own time would keep the unlucky ones.
     at_floor = [
@@ -67,8 +68,12 @@ def _fit(
     regression.fit()
     facts = {"prefill_floor_ms": round(floor * 1e3, 3), **facts}
     profile = _profile(regression.weights, tile, knee, facts)
-    noise = np.std([np.log(seconds / profile.seconds(work)) for work, seconds in steps])
+    noise = np.std(_errors(steps, profile))
     return profile.model_copy(update={"noise": round(min(1.0, float(noise)), 4)})
+
+
+def _errors(steps: Steps, profile: Profile) -> list[float]:
+    return [math.log(seconds / profile.seconds(work)) for work, seconds in steps]
 
 
 def _profile(weights: Sequence[float], tile: int, knee: int, facts: Any) -> Profile:

@@ -156,6 +156,21 @@ def assert_other_endings_are_recorded(operator, url):
     assert counters(url, reason="invalid") == {"refusals": 1}
 
 
+def assert_the_verdict_follows_from_the_rates(printed):
+    """They depend on how busy this machine was."""
+    row = re.search(r"requests/s a replica +(\S+) +(\S+)", printed)
+    ours, vllm = (float(cell.replace("-", "0")) for cell in row.groups()) if row else (0, 0)
+    openings = {
+        "Neither scheduler": not ours and not vllm,
+        "Switch: vLLM meets this target at no load": ours and not vllm,
+        "Switching is not worth it": vllm and ours < 1.07 * vllm,
+        ("Switch, and save", "Switching saves no card yet"): vllm and ours > 1.05 * vllm,
+    }
+    assert any(follows and printed.startswith(words) for words, follows in openings.items()), (
+        printed
+    )
+
+
 @pytest.mark.slow
 def test_the_walk_through(tmp_path, tmp_path_factory):
     operator = Operator(tmp_path, write_tiny_model(tmp_path_factory.mktemp("model")))
@@ -176,7 +191,7 @@ def test_the_walk_through(tmp_path, tmp_path_factory):
     trace = read_trace(sorted(tmp_path.glob("logs/*")), warn=lambda doubt: None)
     assert Counter(trace.labels["tenant"][:40]) == {"chat": 30, "night-jobs": 10}
     assert trace.prompt_tokens(0, 0)[:320] == trace.prompt_tokens(39, 0)[:320]
-    assert operator.run(PLAN).startswith(("Switch", "Neither"))  # a busy machine may miss 50 ms
+    assert_the_verdict_follows_from_the_rates(operator.run(PLAN))
 
     (tmp_path / "serving.yaml").write_text(SETTINGS)
     with operator.serve(EMULATE, ASCEND_SERVING_REQUEST_LOG="rehearsal") as url:

@@ -7,12 +7,17 @@ import sys
 
 import pytest
 
+from ascend_serving.cli.flags import parse_simulated_line
 from ascend_serving.cli.main import COMMANDS, main
 from ascend_serving.cli.status import MEANINGS
+from ascend_serving.planning.validation import against_served
 from ascend_serving.profiles.fit import fit_profile
 from ascend_serving.profiles.profile import read_profile, shipped_profiles
 from ascend_serving.scheduler.admission.reason import Reason
 from ascend_serving.scheduler.cost.model import Work
+from ascend_serving.simulation.loop import Simulation
+from ascend_serving.simulation.replica import make_replica
+from ascend_serving.traces.synthetic import synthetic
 from tests.support.deployments import flag, node
 from tests.unit.test_policy_parts import steps
 
@@ -153,3 +158,28 @@ def test_a_fit_gets_the_busy_steps_right_where_no_profile_is_exact():
 
 def test_status_explains_every_reason():
     assert set(MEANINGS) == {*Reason, "input"}
+
+
+def test_simulate_runs_users_whose_histories_hit_until_the_cache_is_too_small(capsys):
+    def simulated(*more):
+        words = "simulate synthetic-agents --users 8 --requests 24 --output-scale 0.1 --json"
+        assert main([*words.split(), "--prompt-scale", "0.25", *more]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    roomy, small = simulated(), simulated("--num-gpu-blocks-override", "64")
+    assert (roomy["users"], roomy["completed"]) == (8, 24)
+    assert roomy["cache"]["hit_rate"] > 0.8 and small["cache"]["hit_rate"] < 0.7
+    assert 8 < roomy["turns_per_min"] < 80
+    assert main(["simulate", "synthetic-agents"]) == 2 and "--users 16" in capsys.readouterr().err
+
+
+def test_a_fit_states_its_error_against_the_servers_own_requests():
+    true, line = read_profile("8b-910b"), parse_simulated_line([])
+    trace = synthetic(15, 0).scaled(1, 0.1).at_rate(2)
+    sizes = ("arrival", "prompt_tokens", "output_tokens", "cached_tokens", "ttft", "tpot")
+    records = Simulation(trace, make_replica(line, true)).run().records
+    served = [{name: getattr(record, name) for name in sizes} for record in records]
+    assert against_served(true, line, served)[0] < 0.1
+    error, words = against_served(true.scaled(0.4), line, served)
+    assert error > 0.55 and "median TTFT" in words
+    assert against_served(true, line, served[:3])[0] is None

@@ -18,9 +18,10 @@ from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadWorkerMetadata
 from ascend_serving.engine.protocol import refusal_in
 from ascend_serving.profiles.profile import read_profile
 from ascend_serving.scheduler.admission.overload import Refusal
+from ascend_serving.simulation.loop import Simulation
 from ascend_serving.simulation.replica import Replica
-from tests.support.features import give_encoder
-from tests.support.harness import SLO, Watched, answer, ours, trace
+from tests.support.features import Features, equipped, give_encoder
+from tests.support.harness import SLO, Watched, answer, ours, stock, trace
 from tests.support.launch_lines import CHUNKING, S
 
 pytestmark = pytest.mark.each_vllm
@@ -159,3 +160,10 @@ def test_a_swapped_request_is_loaded_and_not_computed_again(overlap):
         run.assert_nothing_held()
         computed.append(sum(step.tokens.get(0, 0) for step in run.steps))
     assert computed[1] < 3300 and computed[0] > 5500
+
+
+@pytest.mark.parametrize("replica", [stock, ours])
+def test_a_repeated_prompt_hits_beside_a_sliding_window(replica):
+    workload = replace(trace((0, 1100, 2), (5, 1100, 2)), prefixes=[[1, 2], [1, 2]])
+    engine = equipped(replica("--enable-prefix-caching"), Features(layers="window"))
+    assert Simulation(workload, engine).run().records[1].cached_tokens == 1024

@@ -5,10 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from ascend_serving.cli.flags import parse_simulated_line
 from ascend_serving.engine.scheduling.status import describe
+from ascend_serving.planning.arithmetic import Costs
+from ascend_serving.planning.tuner import BUDGET, Tuner, climb
 from ascend_serving.scheduler.job import Target
+from ascend_serving.simulation.coasting import Coasting
 from ascend_serving.traces.synthetic import synthetic
-from tests.support.harness import DEVICES, SLO, Watched, attainment, ours, stock, trace, watch
+from tests.support.harness import DEVICES, SLO, Watched, attainment, ours, trace, watch
 
 WARM_UP = [(0.5 * i, 300 + 400 * (i % 4), 20) for i in range(10)]
 
@@ -47,12 +51,42 @@ def test_hard_devices(device, rate, tpot):
     assert worst_wait(run.records) < 20
 
 
-def test_small_prompts_share_the_fixed_cost_of_an_eager_step():
+def losing(*case, reason):
+    return pytest.param(*case, marks=pytest.mark.xfail(strict=True, reason=reason))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("device", "rate", "tpot"),
+    [
+        ("eager", 6, 50),
+        losing("experts", 3, 45, reason="46% are within target, against 56%"),
+        losing("noisy", 6, 50, reason="91% are within target, against 95%"),
+    ],
+)
+def test_hard_devices_against_vllm_at_its_best(device, rate, tpot):
+    workload, target = synthetic(120, 3).at_rate(rate), Target(2, tpot / 1000)
+    replica = on(device, ours(slo=SLO | {"tpot_ms": tpot}))
+    line = parse_simulated_line(["--no-enable-prefix-caching"])
+    tuner = Tuner(line, replica, Costs(replica.profile))
+
+    def share(replica):
+        return attainment(Coasting(workload, replica).run(), target)
+
+    starts = [*tuner.starts(workload, target.tpot, target.ttft), {BUDGET: 2048}]
+    _, best = climb(starts, tuner.neighbours, lambda tuning, _: share(tuner.replica(tuning)))
+    assert attainment(watch(workload, replica).result, target) >= best - 0.02
+
+
+@pytest.mark.parametrize(
+    "wait", [1, losing(0.75, reason="they wait 0.86 s for an efficient chunk")]
+)
+def test_small_prompts_share_the_fixed_cost_of_an_eager_step(wait):
     rows = [*WARM_UP, *[(6, 50, 300)] * 30, *((8 + i / 8, 100, 2) for i in range(24))]
     run = watch(trace(*rows), on("eager", ours(slo=SLO | {"tpot_ms": 100})))
     small = run.records[-24:]
     assert len({record.chunks[0] for record in small}) <= 8
-    assert worst_wait(small) < 1
+    assert worst_wait(small) < wait
 
 
 def test_waiting_for_more_prompts_leaves_time_for_the_step_itself():

@@ -59,10 +59,14 @@ def test_ranks_prefill_in_the_same_steps_and_meet_targets_that_vllm_misses():
     assert len(set(steps)) < 0.6 * len(steps)
 
 
-def test_small_prompts_share_steps_even_where_no_decode_can_be_on_time():
+TOO_MANY_STEPS = pytest.mark.xfail(strict=True, reason="7: the first prompts after a lull go alone")
+
+
+@pytest.mark.parametrize("steps", [8, pytest.param(5, marks=TOO_MANY_STEPS)])
+def test_small_prompts_share_steps_even_where_no_decode_can_be_on_time(steps):
     rows = [(0, 50, 400)] * 40 + [(3 + i / 10, 100, 2) for i in range(40)]
     small = after_warm_up(ours(slo=SLO | {"tpot_ms": 20}), *rows)[-40:]
-    assert len({record.chunks[0] for record in small}) <= 8
+    assert len({record.chunks[0] for record in small}) <= steps
     assert all(record.ttft < TARGET.ttft for record in small)
 
 

@@ -93,3 +93,29 @@ def test_a_split_that_the_server_cannot_see_is_named(routes, cause, capsys):
     assert run_against(routes, "replay synthetic --requests 1 --model m --tenant-mix fine:1") == 0
     warnings = capsys.readouterr().err
     assert cause in warnings if cause else "Warning" not in warnings
+
+
+def test_users_wait_for_each_answer_and_send_prompts_that_extend_each_other(capsys):
+    prompts, flying, most = [], set(), [0]
+
+    async def models(request):
+        return web.json_response({"data": [{"id": "m", "max_model_len": 1500}]})
+
+    async def complete(request):
+        body = await request.json()
+        prompts.append(body["prompt"])
+        flying.add(id(body))
+        most.append(len(flying))
+        await asyncio.sleep(0.01)
+        flying.remove(id(body))
+        event = {"choices": [{"text": "a", "finish_reason": "length"}]}
+        return web.Response(text=f"data: {json.dumps(event)}\n\n")
+
+    routes = [web.get("/v1/models", models), web.post("/v1/completions", complete)]
+    words = "replay synthetic-agents --users 3 --requests 40 --max-pause 0 --prompt-scale 0.125"
+    assert run_against(routes, f"{words} --output-scale 0.1 --json") == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["users"], report["completed"]) == (3, 40) and report["turns_per_min"] > 0
+    assert max(most) == 3 and max(map(len, prompts)) < 1500
+    extending = [any(p[: len(q)] == q for q in prompts[:i]) for i, p in enumerate(prompts)]
+    assert sum(extending) > 0.7 * len(prompts)

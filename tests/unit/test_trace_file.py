@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from ascend_serving.errors import UserError
@@ -150,3 +152,35 @@ def test_names_that_look_like_numbers_stay_as_typed(tmp_path):
 @pytest.mark.parametrize("ids", ["[10, 2]", "10 2", "[10.0, 2.0]", "['10', '2']"])
 def test_hash_ids_in_a_table(tmp_path, ids):
     assert read(tmp_path, f'{HEAD.strip()},hash_ids\n0,5,5,"{ids}"\n').prefixes[0] == [10, 2]
+
+
+@pytest.mark.parametrize("block", [16, 64, 512])
+def test_the_size_of_a_block_follows_from_the_ids_and_the_lengths(tmp_path, block):
+    def row(number):
+        ids = [0, *range(1000 * number, 1000 * number + -(-(2000 + number) // block) - 1)]
+        return {"timestamp": 1000 * number, "input_length": 2000 + number, "hash_ids": ids}
+
+    lines = (json.dumps(row(number) | {"output_length": 5}) for number in range(1, 9))
+    trace = read(tmp_path, "\n".join(lines))
+    columns = zip(*(trace.prompt_tokens(index, 0) for index in range(8)), strict=False)
+    assert trace.prefix_block == sum(len(set(column)) == 1 for column in columns) == block
+
+
+def test_burstgpt_is_read_and_a_failed_request_gets_the_mean_answer(tmp_path):
+    head, warnings = "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n", []
+    rows = "5,ChatGPT,472,18,490,Conversation log\n6,GPT-4,90,0,90,API log\n"
+    rows += "7,GPT-4,0,0,0,API log\n8,ChatGPT,30,22,52,API log\n"
+    trace = read(tmp_path, head + rows, warn=warnings.append)
+    columns = [trace.arrivals.tolist(), trace.prompts.tolist(), trace.outputs.tolist()]
+    assert columns == [[0, 1, 3], [472, 90, 30], [18, 20, 22]] and len(warnings) == 2
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_result_of_vllm_bench_serve_is_read(tmp_path, indent):
+    summary = {"date": "20260314-090000", "num_prompts": 2, "request_rate": "inf"}
+    details = {"input_lens": [30, 1200], "output_lens": [8, 7], "start_times": [9e5 + 1.5, 9e5]}
+    trace = read(tmp_path, json.dumps(summary | details, indent=indent))
+    columns = [trace.arrivals.tolist(), trace.prompts.tolist(), trace.outputs.tolist()]
+    assert columns == [[0, 1.5], [1200, 30], [7, 8]]
+    with pytest.raises(UserError, match="--save-detailed"):
+        read(tmp_path, json.dumps(summary, indent=indent))

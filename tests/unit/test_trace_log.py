@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import tracemalloc
 
 import pytest
 
@@ -101,3 +102,14 @@ def test_logs_that_cannot_be_a_trace(tmp_path, monkeypatch, files, cause):
 def test_any_trace_may_be_gzipped(tmp_path):
     trace, _ = read(tmp_path, gzip.compress(b"TIMESTAMP,ContextTokens,GeneratedTokens\n0,5,7\n"))
     assert (trace.prompts.tolist(), trace.outputs.tolist()) == ([5], [7])
+
+
+def test_a_logs_hashes_are_not_held_in_memory(tmp_path):
+    lines = (line(i, hash_ids=list(range(10**15 + i, 10**15 + i + 200))) for i in range(4000))
+    (path := tmp_path / "log").write_bytes(b"".join(lines))
+    tracemalloc.start()
+    trace = read_trace(path)
+    held, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert trace.prefixes[3999][-1] == 10**15 + 4198
+    assert held < 200 * len(trace) and peak < path.stat().st_size / 2
