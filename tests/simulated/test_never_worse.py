@@ -12,7 +12,7 @@ from ascend_serving.planning.tuner import BUDGET, Tuner, climb
 from ascend_serving.scheduler.job import Target
 from ascend_serving.simulation.coasting import Coasting
 from ascend_serving.traces.synthetic import synthetic
-from tests.support.harness import DEVICES, SLO, Watched, attainment, ours, trace, watch
+from tests.support.harness import DEVICES, SLO, Watched, attainment, ours, stock, trace, watch
 
 WARM_UP = [(0.5 * i, 300 + 400 * (i % 4), 20) for i in range(10)]
 
