@@ -268,8 +268,9 @@ def test_background_tenants_stay_in_the_load(capsys):
 
 @pytest.mark.slow
 def test_agents_are_planned_as_users_with_the_range_that_the_profiles_error_implies(capsys):
-    words = "plan synthetic-agents --users 100 --requests 60 --ttft-ms 2000 --tpot-ms 60"
-    code, (plan,), _ = planned(capsys, words, "--prompt-scale", "0.5", "--output-scale", "0.2")
+    words = "plan synthetic-agents --users 100 --requests 30 --ttft-ms 400 --tpot-ms 60"
+    words += " --max-pause 0.5 --prompt-scale 0.125 --output-scale 0.03"
+    code, (plan,), _ = planned(capsys, words)
     for side in (plan, plan["vllm"]):
         assert side["replicas"] == np.ceil(100 / side["users_per_replica"])
         assert side["turns_per_min"] > side["users_per_replica"] and side["attainment"] >= 0.9
