@@ -24,7 +24,7 @@ from benchmarks import devices
 from benchmarks.kept import kept
 from benchmarks.workloads import AGENT_CONTEXT, Workload, load, read_once, say
 
-QUICK = "conv-32b,code-32b,agents-room"
+QUICK = "conv-32b,code-32b"
 MEANS = {
     "with a fixed cost for prefill": ("conv-32b", "code-32b", "conv-experts"),
     "with none": ("conv", "code", "mooncake"),
