@@ -12,6 +12,7 @@ from ascend_serving.cli.check import check_line
 from ascend_serving.cli.flags import parse_simulated_line
 from ascend_serving.cli.main import main
 from ascend_serving.ops.device import Device
+from ascend_serving.planning import trial
 from ascend_serving.planning.arithmetic import Costs
 from ascend_serving.planning.reports.plans import Plan, Splits
 from ascend_serving.planning.sample import Part, Sample, busiest_hour, take_sample, worst_burst
@@ -39,6 +40,15 @@ SHORT = "plan --requests 30 --output-scale 0.05 --no-enable-prefix-caching"
 @pytest.fixture(autouse=True)
 def keep_environment(monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
+
+
+@pytest.fixture
+def briefly(monkeypatch):
+    """For tests of what a plan says, and not of how good its search is."""
+    monkeypatch.setattr(Tuner, "neighbours", lambda *_: iter(()))
+    monkeypatch.setattr(trial, "_REQUESTS", 200)
+    monkeypatch.setattr(trial, "_LEAST_WARM_UP", 16)
+    monkeypatch.setattr(trial, "_LEAST_TURNS_A_USER", 1)
 
 
 def replica(*flags, **changes):
@@ -174,7 +184,8 @@ def test_a_rate_is_not_held_if_the_queue_grows_however_loose_the_target():
 
 
 @pytest.mark.slow
-def test_vllm_gets_its_best_budget_and_both_rates_hold_in_a_full_simulation():
+def test_vllm_gets_its_best_budget_and_both_rates_hold_in_a_full_simulation(monkeypatch):
+    monkeypatch.setattr(trial, "_REQUESTS", 0)  # three laps, as below
     trace = synthetic(120, 1).scaled(1.5, 0.2)
     keys = {"enabled": True, "chunked_prefill_enabled": True, "constraints": "engine"}
     keys["slo"] = {"ttft_ms": 2000, "tpot_ms": 50}
@@ -195,7 +206,7 @@ def test_vllm_gets_its_best_budget_and_both_rates_hold_in_a_full_simulation():
 
 
 @pytest.mark.slow
-def test_plan_gives_a_launch_line_that_passes(qwen, capsys, tmp_path):
+def test_plan_gives_a_launch_line_that_passes(briefly, qwen, capsys, tmp_path):
     words = "plan --requests 30 --output-scale 0.02 --rate 90 --profile 70b-8xh200"
     words += " --ttft-ms 2000 --tpot-ms 50"
     more = ["--model", qwen, "--max-model-len", "20000", "--html", str(tmp_path / "page")]
@@ -210,7 +221,7 @@ def test_plan_gives_a_launch_line_that_passes(qwen, capsys, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_target_that_is_not_given_is_swept(capsys):
+def test_a_target_that_is_not_given_is_swept(briefly, capsys):
     code, plans, _ = planned(capsys, f"{SHORT} --tpot-ms 200")
     ttfts, rates = ([plan[key] for plan in plans] for key in ("ttft_ms", "rate_per_replica"))
     assert code == 0 and ttfts[0] < ttfts[1] < ttfts[2] and 0 < rates[0] < rates[2]
@@ -218,7 +229,9 @@ def test_a_target_that_is_not_given_is_swept(capsys):
 
 
 @pytest.mark.slow
-def test_a_decode_node_that_speculates_is_planned_and_its_line_states_no_acceptance(capsys):
+def test_a_decode_node_that_speculates_is_planned_and_its_line_states_no_acceptance(
+    briefly, capsys
+):
     drafts = {"method": "mtp", "num_speculative_tokens": 2}
     stated = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [0.9, 0.8]}
     # A plain decode takes 15 ms, and a long prompt 400.
@@ -232,7 +245,7 @@ def test_a_decode_node_that_speculates_is_planned_and_its_line_states_no_accepta
 
 
 @pytest.mark.slow
-def test_cards_are_split_in_every_way_that_fits(capsys, tmp_path):
+def test_cards_are_split_in_every_way_that_fits(briefly, capsys, tmp_path):
     # 90 GB of experts, which no single card holds.
     (tmp_path / "config.json").write_text(json.dumps(EXPERTS | {"n_routed_experts": 1024}))
     model = tmp_path
@@ -267,9 +280,11 @@ def test_background_tenants_stay_in_the_load(capsys):
 
 
 @pytest.mark.slow
-def test_agents_are_planned_as_users_with_the_range_that_the_profiles_error_implies(capsys):
-    words = "plan synthetic-agents --users 100 --requests 30 --ttft-ms 400 --tpot-ms 60"
-    words += " --max-pause 0.5 --prompt-scale 0.125 --output-scale 0.03"
+def test_agents_are_planned_as_users_with_the_range_that_the_profiles_error_implies(
+    briefly, capsys
+):
+    words = "plan synthetic-agents --users 100 --requests 24 --ttft-ms 400 --tpot-ms 60"
+    words += " --max-pause 0.1 --prompt-scale 0.125 --output-scale 0.03"
     code, (plan,), _ = planned(capsys, words)
     for side in (plan, plan["vllm"]):
         assert side["replicas"] == np.ceil(100 / side["users_per_replica"])
