@@ -27,6 +27,7 @@ _WARM_UP, _LOOK_EVERY = 1 / 8, 1 / 32
 _LEAST_WARM_UP, _LEAST_STRIDE = 64, 16
 # A run that has not settled after this many laps, and this many requests, has failed.
 _LAPS, _REQUESTS = 3, 1500
+_MOST_LAPS = 10  # of a short trace
 # A backlog that gains less than this part of a lap's tokens is taken as steady.
 _STEADY = 0.005
 _PEAK_WINDOW = 10.0
@@ -126,7 +127,7 @@ class Arrivals:
     def _repeated(self) -> Trace:
         """A warm-up, then the trace again and again, from the point where its queue is emptiest."""
         lap = len(self.trace)
-        total = max(_LAPS * lap, _REQUESTS, _LAPS * self._warm_up)
+        total = max(_LAPS * lap, min(_REQUESTS, _MOST_LAPS * lap), _LAPS * self._warm_up)
         first = (quietest_point(self.trace, self.costs) - self._warm_up) % lap
         return self.trace.repeated(total // lap + 2).window(first, total)
 

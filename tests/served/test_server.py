@@ -1,6 +1,7 @@
 """The OpenAI API of a really started server, through the `openai` client."""
 
 import json
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -211,7 +212,8 @@ def test_overload_gets_true_statuses(client, url):
     assert metric(url, "ascend_serving:requests_rejected_total") == 5
 
 
-def test_replay_then_fit_a_profile(client, url, tmp_path, capsys):
+def test_replay_then_fit_a_profile(client, url, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # or later servers would log only errors
     scales = ["--prompt-scale", "0.03", "--output-scale", "0.1"]
     assert (
         main(
