@@ -1,6 +1,6 @@
 """Switch each mechanism of the policy off in turn, and show what it was worth, in simulation.
 
-python -m benchmarks.ablation TRACE_FOLDER [--only floor,pace,...]
+python -m benchmarks.ablation TRACES [--only floor,pace,...]
 """
 
 import argparse

@@ -40,6 +40,11 @@ sys.exit(str(set(sys.modules) & {{"torch", "vllm", "pandas", "matplotlib"}} or "
     assert (done.stdout.count("usage:"), done.stderr.strip()) == (len(COMMANDS), "")
 
 
+def test_replay_and_its_reports_need_no_vllm():
+    program = "import sys, ascend_serving.traces.replay, ascend_serving.planning.reports.page\n"
+    subprocess.run([sys.executable, "-c", f"{program}sys.exit('vllm' in sys.modules)"], check=True)
+
+
 def test_simulate_compares_runs_by_class_and_users_text_stays_text(tmp_path, capsys):
     saved, page = tmp_path / "runs.json", tmp_path / "page.html"
     words = "simulate --requests 30 --output-scale 0.2 --rate 5,20 --against vllm:512,static"

@@ -1,13 +1,18 @@
 """One self-contained HTML page that compares runs, and opens with what they show."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
+from typing import TYPE_CHECKING
 
 from ascend_serving.planning.reports import charts, tables
-from ascend_serving.planning.reports.plans import Plan, Splits
 from ascend_serving.planning.reports.report import Report
 from ascend_serving.planning.reports.verdict import Series, by_label, compared_runs, verdict
+
+if TYPE_CHECKING:  # plans import vLLM, which `replay` does without
+    from ascend_serving.planning.reports.plans import Plan, Splits
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 1200px;

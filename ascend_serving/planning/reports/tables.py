@@ -1,14 +1,19 @@
 """Figures as text, for the terminal and for the page. Each has one name in both."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ascend_serving.planning.reports.plans import Plan, Splits
 from ascend_serving.planning.reports.report import ClassReport, Latency, Report
 from ascend_serving.planning.reports.verdict import describe_target, seconds
+
+if TYPE_CHECKING:  # plans import vLLM, which `replay` does without
+    from ascend_serving.planning.reports.plans import Plan, Splits
 
 _PERCENTILES = ("p50", "p90", "p99")
 
