@@ -24,6 +24,8 @@ _TUNED = (
     *(BUDGET, INTERVAL, HOLD, _WEIGHT, _LONGEST_HOLD, _THRESHOLD, _ADAPTIVE, _WINDOW, _USAGE),
     *("watermark", "max_num_active_seqs"),
 )
+# A line with one of these is also a line for a vLLM that lacks the option.
+_OFF = {INTERVAL: 1, _THRESHOLD: 0, _ADAPTIVE: False}
 BUDGETS = (128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 16384)
 _INTERVALS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 # Places along the budgets and the intervals. Where prefill has a fixed cost, a longer interval
@@ -105,12 +107,15 @@ class Tuner:
         """Those that this vLLM takes."""
         seats = self.ours.config.scheduler_config.max_num_seqs
         for each in tunings:
-            each = {k: v for k, v in each.items() if v != getattr(AsyncEngineArgs, k, None)}
-            each = {k: v for k, v in each.items() if k != _THRESHOLD or v}
+            each = {
+                name: value
+                for name, value in each.items()
+                if value != _OFF.get(name, getattr(AsyncEngineArgs, name, None))
+            }
             fits = each.get(_THRESHOLD, 0) < each[BUDGET]
             fits &= each.get("max_num_active_seqs", 0) < min(seats, each[BUDGET])
             if fits and all(hasattr(self.line, k) for k in each if k != DRAFTS):
-                yield {k: v for k, v in each.items() if (k, v) != (INTERVAL, 1)}
+                yield each
 
     @property
     def _reuses_prefixes(self) -> bool:

@@ -126,6 +126,14 @@ def test_the_tuning_climbs_a_ridge_on_which_neither_option_helps_alone():
     assert len({str(sorted(each.items())) for each in tried}) == len(tried) < 60
 
 
+@pytest.mark.each_vllm
+def test_every_vllm_has_a_line_to_start_from_and_is_offered_its_threshold():
+    tuner = tuner_on(PROFILE)
+    (start,) = tuner.starts(synthetic(50, 0), TARGET.tpot, TARGET.ttft)
+    assert set(start) == {BUDGET}
+    assert {BUDGET: 512, "long_prefill_token_threshold": 256} in tuner.neighbours({BUDGET: 512})
+
+
 def test_vllm_is_offered_an_interval_where_prefill_has_a_fixed_cost_and_its_hold_on_ranks():
     def starts(ranks=1, **changes):
         profile = PROFILE.model_copy(update={"data_parallel_size": ranks, **changes})
