@@ -17,6 +17,7 @@ from ascend_serving.profiles.estimate.deployment import Deployment, Graphs
 from ascend_serving.profiles.estimate.model import describe
 from ascend_serving.profiles.estimate.precision import FORMATS, Precision, format_named
 from ascend_serving.scheduler.cost.model import Work
+from tests.support.model_kinds import PUBLISHED
 
 Row = dict[str, str]
 # The first of these words that a row's hardware has. To npu-smi, an A3 is a plain Ascend910.
@@ -38,11 +39,7 @@ _SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_va
 _CONFIGS: dict[str, dict[str, Any]] = {
     "Qwen2.5-0.5B-Instruct": dict(zip(_SIZES, (24, 896, 14, 2), strict=True))
     | {"intermediate_size": 4864, "vocab_size": 151_936, "tie_word_embeddings": True},
-    "Qwen3-Next-80B-A3B-Instruct": dict(zip(_SIZES, (48, 2048, 16, 2), strict=True))
-    | {"vocab_size": 151_936, "head_dim": 256, "full_attention_interval": 4}
-    | {"num_experts": 512, "num_experts_per_tok": 10, "moe_intermediate_size": 512}
-    | {"shared_expert_intermediate_size": 512, "linear_num_key_heads": 16}
-    | {"linear_key_head_dim": 128, "linear_num_value_heads": 32, "linear_value_head_dim": 128},
+    "Qwen3-Next-80B-A3B-Instruct": PUBLISHED["Qwen3-Next-80B-A3B"],
 }
 # What a source says elsewhere than in its table. A line with no graph mode had piecewise graphs.
 _HARNESS = {"tp": "8", "input_len": "512", "output_len": "512", "spread": "0.2"}

@@ -9,6 +9,7 @@ from starlette.datastructures import Headers
 
 from ascend_serving.config.api_keys import digest, metrics_key, read_tenant_keys
 from ascend_serving.engine.inputs.terms import Caller, ServiceTier, as_name
+from ascend_serving.errors import counted
 from ascend_serving.server.auth.audience import Audience
 from ascend_serving.server.failures import ANTHROPIC, Failure
 
@@ -35,7 +36,7 @@ class Access:
         """Returns what has changed, in words."""
         old, new, self.tenant_keys = self.tenant_keys.items(), keys.items(), keys
         return [
-            f"{tenant} {verb} {count} key{'s' * (count > 1)}"
+            f"{tenant} {verb} {counted(count, 'key')}"
             for verb, entries in (("loses", old - new), ("gains", new - old))
             for tenant, count in sorted(Counter(tenant for _, tenant in entries).items())
         ]
