@@ -16,6 +16,8 @@ class Target:
 NO_TARGET = Target()
 EVERYONE_ELSE = "*"
 TYPICAL_OUTPUT = 256  # tokens, where nothing better is known
+# Beside requests that have a target, one that has none is priced as if it had this.
+_STAND_IN = Target(ttft=30.0, max_ttft=300.0)
 BACKGROUND = -math.inf  # the urgency of work that uses only what all others leave
 Payer = tuple[str, float]  # a tenant's jobs of one urgency
 
@@ -51,10 +53,12 @@ class Job:
 
     # The policy keeps these.
     fallback: Target = NO_TARGET  # its tenant's, for when a tighter one of its own is lost
-    deadline: float = math.inf  # for its first token, by the target that is still pursued
+    ttfts: tuple[float, ...] = (_STAND_IN.ttft,)  # its own, and then its tenant's if looser
+    tpots: tuple[float, ...] = ()  # its tenant's, and then its own if tighter
+    max_ttft: float = _STAND_IN.max_ttft
+    deadline: float = math.inf  # a later first token misses every target
     admitted: bool = False  # it holds memory
     loads: bool | None = None  # whether a connector would load its KV in the background, once asked
-    late: bool = False  # it can no longer meet any first-token deadline
     promoted: bool = False  # it waited too long at its own urgency, and is never displaced
 
     @property
@@ -80,10 +84,6 @@ class Job:
         """Its last token is in flight, so it has no part in the next step."""
         return self.generated == self.max_tokens
 
-    @property
-    def max_wait(self) -> float:
-        return max(self.fallback.max_ttft, self.target.ttft)
-
     def follow(self, tenants: Target) -> None:
         """Take its tenant's target, wherever it asks for nothing else. Background work has none."""
         own, old = self.target, self.fallback
@@ -92,12 +92,12 @@ class Job:
             new.ttft if own.ttft == old.ttft or self.background else own.ttft,
             new.tpot if own.tpot == old.tpot or self.background else own.tpot,
         )
-        self.deadline, self.late = self.arrival + self.target.ttft, False
+        ttft, tpot = max(self.target.ttft, new.ttft), max(self.target.tpot, new.tpot)
+        self.deadline = self.arrival + ttft
+        self.ttfts = _finite(self.target.ttft, ttft) or (_STAND_IN.ttft,)
+        self.tpots = _finite(tpot, self.target.tpot)
+        self.max_ttft = max(new.max_ttft if new != NO_TARGET else _STAND_IN.max_ttft, self.ttfts[0])
 
-    def fall_back(self) -> bool:
-        """Give up its own first-token deadline for its tenant's. False if that is no later."""
-        later = self.arrival + self.fallback.ttft
-        if later <= self.deadline:
-            return False
-        self.deadline = later
-        return True
+
+def _finite(*limits: float) -> tuple[float, ...]:
+    return tuple(limit for limit in dict.fromkeys(limits) if limit < math.inf)

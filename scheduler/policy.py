@@ -1,51 +1,66 @@
 """From the state and the time to the plan for one step.
 
 The caller owns the clock and the engine. It reports what happened, and asks for the next plan.
+Asking changes nothing: only events do.
 """
 
+import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from .admission.batch import BatchRoom
 from .admission.engine import EngineView
 from .admission.memory import MemoryForecast
 from .admission.overload import Refusal
-from .admission.reason import NO_ROOM, Reason
+from .admission.reason import NO_MEMORY, NO_ROOM, OWN_OBSTACLES, Reason
 from .admission.seats import Admission
-from .cost.model import CostModel, Work
+from .cost.model import FULL_STEP, SAME_COST, CostModel, Work, largest
 from .cost.sizes import SIZES
 from .cost.timeline import Timeline
 from .cost.usage import StepParts, Usage
-from .job import Job, Target
-from .order.base import StepForecast
-from .order.lateness import AIM, Demand, Lateness
+from .job import BACKGROUND, Job
 from .queues import Queues
 from .settings import Engine, Settings
-from .step.budget import Budget, Situation
+from .step.bids import AIM, Bids
+from .step.charges import TPOT_AIM, Risk, expected_misses, merged, risks_of
+from .step.choice import Quote, best_length
 from .step.chunks import Chunks, WholePrompts
 from .step.drafts import Drafts
-from .step.efficiency import NextStep
 from .step.fill import Fill
+from .step.offers import NextStep, offers_of
 from .step.pace import Pace
 
+# A new prompt waits for two steps in flight, so one that is over a full step takes at most this
+# part of its TTFT.
+_LONGEST_STEP = 0.15
 # While every seat is taken and no job comes or goes, the queue is weighed only this often.
 _SEATS_FULL_SECONDS = 0.25
-_STEP_LIMITS = (Reason.STEP_TOKENS, Reason.STEP_TIME, Reason.HELD)
-_OWN_OBSTACLES = (Reason.INPUT, Reason.LORA_SLOTS)
+
+
+@dataclass(frozen=True, slots=True)
+class Situation:
+    """The next step, before any prefill."""
+
+    step: NextStep
+    decoding: Collection[Job]
+    paused: Collection[Job]
+    bids: Bids
+    admission: Admission
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    grants: Mapping[Job, int]  # prefill tokens, in order of service
+    grants: Mapping[Job, int] = field(default_factory=dict)  # prefill tokens, in order of service
     decodes: bool = True
     loads: Sequence[Job] = ()  # to be admitted with no tokens, while a connector loads their KV
     displaced: Sequence[Job] = ()  # to be preempted first
     paused: Collection[Job] = ()  # decodes that sit this step out
+    weighed: tuple[Situation, Fill, Reason] | None = None  # and the limit that ended the step
 
 
 class Policy(Queues):
-    _timeline_class, _budget_class = Timeline, Budget
+    _timeline_class = Timeline
 
     def __init__(self, settings: Settings, engine: Engine, view: EngineView) -> None:
         step_tokens = settings.step_tokens
@@ -55,174 +70,232 @@ class Policy(Queues):
         self.cost = CostModel(engine.graph_sizes)
         self.timeline = self._timeline_class(self.cost)
         self.drafts = Drafts(engine.draft_lengths, self.cost) if engine.draft_lengths else None
-        self.demand = Demand()
+        self.bids = Bids(self.cost, 0.0)  # those of the last step
         self.limit = Reason.STEP_TOKENS  # what ended the last step that had prefill waiting
         self._usage = Usage()
-        self._budget = self._budget_class(self.cost)
         self._forecast = MemoryForecast(engine)
         self._pace = Pace(step_tokens)
         self._passed: dict[Job, Reason] = {}
-        self._plan = Plan({})
-        lateness = Lateness(self.cost, self._usage)
-        super().__init__(replace(settings, step_tokens=step_tokens), engine, view, lateness)
+        self._decoded = True  # in the last step
+        super().__init__(replace(settings, step_tokens=step_tokens), engine, view)
 
     def reconfigure(self, settings: Settings) -> None:
         super().reconfigure(settings)
         self._forecast.fixed_ratio = settings.new_token_ratio
 
+    # Deciding
+
     def plan(self, now: float, prefill: bool = True) -> Plan:
-        self._expire(now)  # after a pause, no step has ended since they were due
-        if not (prompts := self.waiting or self.prefilling):
-            self.demand, self._passed = Demand(), {}
-            self._budget.caught_up_to(0.0)
-            self._pace.reset()
-        start = self.timeline.next_start(now)
-        if self.drafts:
-            decodes = self._next_step(self.decoding).decodes
-            self.drafts.choose(len(self.decoding), decodes, busy=self._has_prefill())
-        if prefill and (prompts or self.quotas.recalled) and now >= self._seats_full_until:
-            self._plan = self._plan_prefill(now, start)
+        has_prompts = self.waiting or self.prefilling or self._over_quota
+        if prefill and has_prompts and now >= self._seats_full_until:
+            plan = self._plan_prefill(self._situation(now), now)
         else:
-            self._plan = Plan({}, paused=self._to_pause(start))
-        if self._plan.paused and not self._plan.grants and self._background == self.decoding:
-            self._plan = replace(self._plan, paused=())  # nobody else could use this step
-        return self._plan
+            plan = Plan(paused=self._to_pause(now, self.bids.backlog > 0))
+        if plan.paused and not plan.grants and self._background == self.decoding:
+            return replace(plan, paused=())  # nobody else could use this step
+        return plan
 
-    def _has_prefill(self) -> bool:
-        blocked = self.limit in NO_ROOM
-        return bool(self.prefilling or (self.waiting and not blocked))
-
-    def _plan_prefill(self, now: float, start: float) -> Plan:
-        self._refresh_cached()
-        over_quota = self._review_quotas(self._step_forecast(start))
-        self.demand = self._demand(start)
-        self._budget.caught_up_to(self.demand.prefill_time)
-        paused = self._to_pause(start)
-        decoding = [job for job in self.decoding if job not in paused and not job.ending]
-        step = self._open_step(decoding, start)
-        admission = self._admission(decoding)
-        # A job that cannot be preempted runs to its end, outside its tenant's quota.
-        admission.displace(admission.as_victims(over_quota if self._engine.preempts else ()))
+    def _plan_prefill(self, situation: Situation, now: float) -> Plan:
+        step: Chunks | WholePrompts
+        if self.settings.chunking:
+            seconds = self._step_length(situation)
+            step = Chunks(situation.step, situation.bids, seconds, int(self._pace.tokens))
+        else:
+            step = WholePrompts(situation.step, bool(self.drafts) or not self._decoded)
+        admission = situation.admission
+        admission.displace(admission.as_victims(self._over_quota))
         fill = Fill(step, admission, self._turns, now)
-        self.limit = fill.run(self._order.candidates(self._step_forecast(start)), self._refused)
-        self._passed = fill.passed
-        if self.limit is Reason.SEATS and not (self.prefilling or step.grants):
-            self._seats_full_until = now + _SEATS_FULL_SECONDS
-        for job in fill.never_fit:
-            self.refuse(job, Refusal.NEVER_FITS)
-        return Plan(step.grants, step.decodes, fill.loads, admission.displaced, paused)
+        # Even a step that holds its prompts begins loads, and finds whose obstacles have gone.
+        looks = self._engine.has_connector or self._passed or self.limit in NO_ROOM or not step.full
+        limit = fill.run(self._order.candidates(situation.bids) if looks else (), self._refused)
+        weighed = situation, fill, limit
+        return Plan(
+            step.grants, step.decodes, fill.loads, admission.displaced, situation.paused, weighed
+        )
 
-    def _admission(self, decoding: Collection[Job]) -> Admission:
+    def _step_length(self, situation: Situation) -> float:
+        if not self._has_targets(situation.decoding):
+            return math.inf
+        quote = self._quote(situation)
+        if not (quote.offers or quote.decodes):
+            return quote.longest  # whoever turns out to be ready should not wait for nothing
+        return best_length([quote], self.cost.at_worst(1.0))
+
+    def _quote(self, situation: Situation) -> Quote:
+        step, bids, decoding = situation.step, situation.bids, situation.decoding
+        jobs = self._bidders(situation)
+        longest = self._longest_step(step, bool(decoding) and not bids.overdue)
+        offers = tuple(offers_of(step, jobs, bids, longest)) if jobs else ()
+        urgency = jobs[0].urgency if jobs else BACKGROUND
+        # Background work leaves some slack for the prompts to come.
+        background = bool(jobs) and jobs[0].background
+        risks = self._risks(step, decoding, bids.start, urgency, AIM if background else TPOT_AIM)
+        return Quote(
+            offers,
+            tuple(merged(risks, self.cost.at_worst(max([longest, *(o.seconds for o in offers)])))),
+            len(decoding),
+            step.plain,
+            longest,
+            1 / self._usage.allowed(jobs[0]) if jobs else 0.0,
+            background,
+        )
+
+    def _bidders(self, situation: Situation) -> list[Job]:
+        """The first prompts in order that a longer step would help, as far as one can take them."""
+        jobs, tokens = list[Job](), 0
+        has_room = self.limit not in NO_ROOM
+        admitted = sorted([*self.prefilling, *situation.admission.landed], key=lambda j: -j.urgency)
+        in_order = self._order.candidates(situation.bids) if has_room else admitted
+        ready = (job for job in in_order if job not in self._passed and job not in self._refused)
+        for job in situation.admission.likely_to_start(ready):
+            if tokens >= situation.step.chunks[-1] or len(jobs) >= self.settings.max_prefills:
+                break
+            if job.background and jobs and not jobs[0].background:
+                break
+            jobs.append(job)
+            tokens += job.to_compute
+        return jobs
+
+    def _longest_step(self, step: NextStep, caps_gaps: bool) -> float:
+        """Background work alone keeps steps short enough for what its tenants may send next."""
+        settings, foreground = self.settings, self._foreground()
+        ttft = min(settings.target_of(label).ttft for label in foreground or self._labels())
+        longest = max(step.time(FULL_STEP), _LONGEST_STEP * ttft if ttft < math.inf else 0)
+        # Under a fixed cost, a shorter step would hold less and end no sooner.
+        longest = max(longest, self.cost.at_worst(self.cost.floor) + step.plain)
+        gap = min([settings.max_gap, *(settings.tenant(label).max_gap for label in foreground)])
+        return min(longest, self.cost.safe(gap) / SAME_COST) if caps_gaps else longest
+
+    def _has_targets(self, decoding: Collection[Job]) -> bool:
+        ttfts = (self.settings.target_of(label).ttft for label in self._labels())
+        return min(ttfts) < math.inf or any(job.tpots for job in decoding)
+
+    def _situation(self, now: float) -> Situation:
+        decoding = [job for job in self.decoding if not job.ending]
+        admission, step = self._admission(decoding, now), self._next_step(decoding)
+        bids = Bids(self.cost, self.timeline.next_start(now), step.plain, self.cost.floor)
+        blocked = {job for job, why in self._passed.items() if why in OWN_OBSTACLES}
+        bids.weigh_queue(self._by_bound, blocked, self._usage, admission.free_places())
+        if paused := self._to_pause(now, bids.backlog > 0):
+            decoding = [job for job in decoding if job not in paused]
+            step = self._next_step(decoding)
+        return Situation(step, decoding, paused, bids, admission)
+
+    def _to_pause(self, now: float, prompts_wait: bool) -> Collection[Job]:
+        """Background decodes sit out a step that others want for prefill, or would charge for."""
+        # A runner that speculates feeds wrong tokens to a decode that skipped a step.
+        if not self._background or self.drafts:
+            return ()
+        if not prompts_wait:
+            others = [job for job in self.decoding if not (job.background or job.ending)]
+            start = self.timeline.next_start(now)
+            risks = self._risks(self._next_step(others), others, start, BACKGROUND, AIM)
+            if not expected_misses(risks, self.cost.at_worst(self._next_step(self.decoding).plain)):
+                return ()
+        return dict(self._background)
+
+    def _risks(
+        self, step: NextStep, decoding: Collection[Job], start: float, urgency: float, aim: float
+    ) -> list[Risk]:
+        gap = step.plain / step.tokens_each
+        return risks_of(
+            decoding, start, gap, self._usage.answer, self._forecast.lengths.short, urgency, aim
+        )
+
+    def _admission(self, decoding: Collection[Job], now: float) -> Admission:
         landed = [job for job in self.landed if not self.quotas.holds(job)]
         over_quota = [job for job in self.landed if self.quotas.holds(job)]
+        batch = None
+        oldest = self._by_bound.first if self._by_bound else None
+        # Prompts wait for a place in the batch only until one of them is about to be late.
+        if self._engine.decode_node and oldest and now - oldest.arrival < AIM * oldest.ttfts[-1]:
+            tpot = min(self.settings.target_of(label).tpot for label in self._foreground())
+            joining = (*self.prefilling, *self._loading, *landed)
+            batch = BatchRoom(self._next_step(decoding), joining, tpot)
         return Admission(
             self.settings, self._engine, self._view, self._forecast, self._order,
             list(self.prefilling), self.decoding, list(self._loading), landed, over_quota,
-            list(self.sessions), self._batch_room(decoding, landed),
+            list(self.sessions), batch,
         )  # fmt: skip
 
-    def _batch_room(self, decoding: Collection[Job], landed: list[Job]) -> BatchRoom | None:
-        """Prompts wait for room only for a while: a small batch costs throughput."""
-        if not self._engine.decode_node:
-            return None
-        targets = self._targets()
-        patience = AIM * min(self._budget.latency, *(target.ttft for target in targets))
-        if self.demand.oldest_wait > patience:
-            return None
-        tpot = min([target.tpot for target in targets])
-        joining = (*self.prefilling, *self._loading, *landed)
-        return BatchRoom(self._next_step(decoding), joining, tpot)
+    def _decodes(self, decoding: Collection[Job]) -> Work:
+        decodes = Work(len(decoding), 0, sum([job.computed for job in decoding]))
+        if drafts := self.drafts:
+            tokens = decodes.tokens + self._view.draft_tokens() * bool(decoding)
+            decodes = decodes._replace(decodes=tokens, drafts=drafts.passes)
+        return decodes
+
+    def _next_step(self, decoding: Collection[Job]) -> NextStep:
+        decodes = largest([self._decodes(decoding), self.timeline.decodes])
+        tokens_each = self.drafts.tokens_a_step(self.drafts.length) if self.drafts else 1.0
+        least = max(self._engine.min_chunk, SIZES[0])
+        return NextStep(self.cost, decodes, self.settings.step_tokens, least, tokens_each)
 
     def _foreground(self) -> list[str]:
         return [label for label, background in self._present if not background]
 
-    def _targets(self) -> list[Target]:
-        """Background work alone keeps steps short enough for what its tenants may send next."""
-        labels = self._foreground() or [label for label, _ in self._present]
-        return [self.settings.target_of(label) for label in labels]
+    def _labels(self) -> list[str]:
+        return [label for label, _ in self._present]
 
-    def _demand(self, start: float) -> Demand:
-        blocked = {job for job, why in self._passed.items() if why in _OWN_OBSTACLES}
-        return self._lateness.demand(start, self._budget.withheld, blocked)
+    # Events
 
-    def _to_pause(self, start: float) -> Collection[Job]:
-        """Background decodes sit out a step that others want for prefill, or need to be short."""
-        # A runner that speculates feeds wrong tokens to a decode that skipped a step.
-        if not self._background or self.drafts:
-            return ()
-        if not self.demand.tokens:
-            others = [job for job in self.decoding if not job.background]
-            bank = self._budget.bank(self._next_step(others), self._situation(others, start))
-            if self._next_step(self.decoding).plain <= bank:
-                return ()
-        return dict(self._background)
+    def step_due(self, now: float) -> None:
+        """The engine is about to ask for a plan."""
+        self._expire(now)  # after a pause, no step has ended since they were due
+        if not (self.waiting or self.prefilling):
+            self.bids, self._passed = Bids(self.cost, now), {}
+            self._usage.caught_up_to(0.0)
+            self._pace.reset()
+        if self.drafts:
+            busy = bool(self.prefilling or (self.waiting and self.limit not in NO_ROOM))
+            self.drafts.choose(len(self.decoding), self._decodes(self.decoding), busy)
+        bids = Bids(self.cost, self.timeline.next_start(now))
+        if now >= self._seats_full_until:
+            self._refresh_cached()
+        self._review_quotas(bids)
+        self._order.promote(bids)
 
-    def _open_step(self, decoding: Collection[Job], start: float) -> Chunks | WholePrompts:
-        step = self._next_step(decoding)
-        if not self.settings.chunking:
-            first = bool(self.drafts) or not self._plan.decodes
-            return WholePrompts(step.decodes, step.max_tokens, decodes_first=first)
-        allowance = self._budget.allow(step, self._situation(decoding, start))
-        pace = self._pace.tokens(step, self.limit in (Reason.KV_NOW, Reason.KV_FUTURE))
-        return Chunks(step, start, allowance, pace)
-
-    def _next_step(self, decoding: Collection[Job]) -> NextStep:
-        decodes, tokens_each = Work(len(decoding), 0, sum([job.computed for job in decoding])), 1.0
-        if drafts := self.drafts:
-            tokens = decodes.tokens + self._view.draft_tokens() * bool(decoding)
-            decodes = decodes._replace(decodes=tokens, drafts=drafts.passes)
-            tokens_each = drafts.tokens_a_step(drafts.length)
-        least = max(self._engine.min_chunk, SIZES[0])
-        return NextStep(self.cost, decodes, self.settings.step_tokens, least, tokens_each)
-
-    def _situation(self, decoding: Collection[Job], start: float) -> Situation:
-        settings, targets = self.settings, self._targets()
-        gaps = [settings.tenant(label).max_gap for label in self._foreground()]
-        return Situation(
-            decoding, start, self.timeline.in_flight_time, self.demand, self._usage.prefill_share,
-            self._arrival_gap,
-            ttft=min([target.ttft for target in targets]),
-            tpot=min([target.tpot for target in targets]),
-            short_output=self._forecast.lengths.short,
-            max_gap=min([settings.max_gap, *gaps]),
-        )  # fmt: skip
-
-    def _step_forecast(self, start: float) -> StepForecast:
-        usage = self._usage
-        late_share = max(self.settings.late_share, self.demand.share)
-        return StepForecast(
-            start, self.cost.prefill_time, usage.prefill_share, usage.step_time, late_share,
-            usage.job_overhead,
-        )  # fmt: skip
-
-    def started(self, scheduled: Mapping[Job, int], now: float) -> None:
+    def started(self, plan: Plan, scheduled: Mapping[Job, int], now: float) -> None:
         """The engine took a step with these tokens, which may be fewer than were planned."""
+        self._decoded = plan.decodes
+        if plan.weighed:
+            self._note(*plan.weighed, now)
         self._refused = {
             job: None
-            for job in (*self._plan.grants, *self._plan.loads)
+            for job in (*plan.grants, *plan.loads)
             if job not in scheduled and (job in self.waiting or job in self.prefilling)
         }
-        parts = StepParts(
-            self.cost, scheduled, self.decoding, self.drafts.passes if self.drafts else 0
-        )
+        passes = self.drafts.passes if self.drafts else 0
+        parts = StepParts(self.cost, scheduled, self.decoding, passes)
         starts = sum(not job.admitted or job in self.backlog for job in parts.prompts)
+        step_time = self.timeline.started(parts.work, now)
+        if self.bids.overloaded:
+            late = sum(seconds for job, seconds in parts.prompts.items() if self.bids.is_late(job))
+            self._usage.shared(sum(parts.prompts.values()), late, self.settings.late_share)
         for job, seconds in parts.prompts.items():
             self._order.served(job, seconds)
-            self._advance_prefill(job, scheduled[job])
-            if job in self.decoding:
-                self._budget.prompt_finished()
+            self._advance_prefill(job, scheduled[job], self.timeline.next_start(now))
         for (tenant, _), seconds in parts.tenants.items():
             self.ledger.of(tenant).device_seconds += seconds
         self._order.charge(parts.tenants)
-        step_time = self.timeline.started(parts.work, now)
-        if self.demand.tokens:
+        if self.bids.backlog:
             held_back = self.limit in (Reason.STEP_TIME, Reason.HELD)
             unused = max(0.0, step_time * self.cost.efficiency - sum(parts.tenants.values()))
-            prefill_time, withheld = sum(parts.prompts.values()), unused * held_back
-            self._budget.spent(step_time, prefill_time, withheld, held_back)
-            self._usage.record(step_time, prefill_time, withheld, starts)
-            if len(self._order) > len(self._passed) and self.limit is not Reason.BACKGROUND:
-                self._usage.record_full(step_time, prefill_time)
+            self._usage.record(step_time, sum(parts.prompts.values()), unused * held_back, starts)
+
+    def _note(self, situation: Situation, fill: Fill, limit: Reason, now: float) -> None:
+        """Keep what the next plans and the status need of this one."""
+        self.bids, self._passed, self.limit = situation.bids, fill.passed, limit
+        self._usage.caught_up_to(self.bids.oldest_wait)
+        if limit in NO_MEMORY:
+            self._pace.waited_for_memory(situation.step.cheapest_chunk)
+        else:
+            self._pace.had_memory()
+        if limit is Reason.SEATS and not (self.prefilling or fill.step.grants or fill.loads):
+            self._seats_full_until = now + _SEATS_FULL_SECONDS
+        self._turns.update(fill.passed, now)
+        for job in fill.never_fit:
+            self.refuse(job, Refusal.NEVER_FITS)
 
     def step_finished(self, now: float) -> None:
         self.timeline.finished(now, more_work=bool(self.decoding or self.prefilling))
@@ -230,9 +303,11 @@ class Policy(Queues):
     def completed(self, job: Job, output_tokens: int, now: float) -> None:
         self._forecast.lengths.finished(output_tokens)
         if not job.background:
-            self._budget.completed(now - job.arrival)
+            self._usage.answered(output_tokens)
         self.ledger.completed(job, output_tokens, now)
         self.withdrawn(job)
+
+    # The status
 
     def new_token_ratio(self) -> float:
         return self._forecast.ratio(self.decoding)
@@ -245,9 +320,10 @@ class Policy(Queues):
             return Reason.PAUSED
         if job in self._passed:
             return self._passed[job]
-        if job.background and (self.demand.tokens or self.limit is Reason.HELD):
+        if job.background and (self.bids.backlog or self.limit is Reason.HELD):
             return Reason.BACKGROUND
-        return Reason.LATE if job.late and self.limit in _STEP_LIMITS else self.limit
+        outbid = self.limit in (Reason.STEP_TOKENS, Reason.STEP_TIME, Reason.HELD)
+        return Reason.LATE if outbid and self.bids.is_late(job) else self.limit
 
     def waiting_reasons(self) -> Counter[Reason]:
         return Counter(map(self.reason, self.waiting))

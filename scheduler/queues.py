@@ -9,11 +9,11 @@ from .admission.overload import Backlog, Refusal, Shed
 from .admission.turns import Turns
 from .job import Job
 from .ledger import Ledger
-from .order.base import StepForecast
 from .order.factory import make_order
-from .order.lateness import Lateness
 from .order.quota import Quotas, RankShare
+from .order.ranked import RankedQueue
 from .settings import NEED_RESTART, Engine, Settings
+from .step.bids import Bids
 
 _CACHE_LOOKUPS_PER_STEP = 4
 
@@ -21,9 +21,7 @@ _CACHE_LOOKUPS_PER_STEP = 4
 class Queues:
     """The engine reports each event here, after it has brought the job's counts up to date."""
 
-    def __init__(
-        self, settings: Settings, engine: Engine, view: EngineView, lateness: Lateness
-    ) -> None:
+    def __init__(self, settings: Settings, engine: Engine, view: EngineView) -> None:
         self.settings = settings
         self.ledger = Ledger()
         self.backlog = Backlog()
@@ -38,14 +36,14 @@ class Queues:
 
         self._engine = engine
         self._view = view
-        self._lateness = lateness
+        self._by_bound: RankedQueue[Job] = RankedQueue()  # those in the order, but for background
+        self._over_quota: list[Job] = []  # they run, but have lost their places
         self._turns = Turns()
         self._share = RankShare()
         self._background: dict[Job, None] = {}  # of those that decode
         self._refused: dict[Job, None] = {}  # the engine left their last grant unused
         self._to_look_up: deque[Job] = deque()
         self._shed: list[Shed] = []
-        self._last_arrival, self._arrival_gap = -math.inf, math.inf
         self.reconfigure(settings)
 
     def reconfigure(self, settings: Settings) -> None:
@@ -61,7 +59,7 @@ class Queues:
         self._seats_full_until = -math.inf
         for job in jobs:
             job.follow(settings.target_of(job.tenant))
-            self._lateness.discard(job)
+            self._by_bound.discard(job)
             self._turns.discard(job)
             if job not in self.waiting:
                 self.quotas.count(job)
@@ -74,8 +72,6 @@ class Queues:
         One that is not `ready` is under the queue's limits, but waits until it has `returned`.
         """
         job.follow(self.settings.target_of(job.tenant))
-        if not job.background:
-            self._last_arrival, self._arrival_gap = job.arrival, job.arrival - self._last_arrival
         shed = self.backlog.shed_for(job)
         for each in shed:
             self.refuse(each.job, each.refusal)
@@ -101,7 +97,7 @@ class Queues:
         """Its KV is on the way from elsewhere. It keeps its memory, and returns when that lands."""
         self._order.served(job, 0.0)
         self._leave(job)
-        job.admitted, job.late = True, False
+        job.admitted = True
         self._enter(job, self._loading)
 
     def idles(self, job: Job) -> None:
@@ -132,7 +128,7 @@ class Queues:
         for job in self.backlog.expired(now):
             self.refuse(job, Refusal.WAITED_TOO_LONG)
 
-    def _advance_prefill(self, job: Job, tokens: int) -> None:
+    def _advance_prefill(self, job: Job, tokens: int, end: float) -> None:
         self._turns.discard(job)
         if job in self.backlog:
             self.backlog.discard(job)
@@ -147,8 +143,7 @@ class Queues:
             self._enter(job, self.decoding)
             if job.background:
                 self._background[job] = None
-            self.ledger.of(job.tenant).deferred += job.late
-            job.late = False
+            self.ledger.of(job.tenant).deferred += job.first_token_at is None and end > job.deadline
         elif job in self.waiting:
             del self.waiting[job]
             self.prefilling[job] = None
@@ -178,21 +173,27 @@ class Queues:
             self._to_look_up.append(job)
         self._line_up(job)
 
-    def _review_quotas(self, forecast: StepForecast) -> list[Job]:
-        """Returns the running jobs that have lost their places."""
-        moved = [] if self._view.is_paused() else self.quotas.review(forecast)
+    def _review_quotas(self, bids: Bids) -> None:
+        moved = [] if self._view.is_paused() else self.quotas.review(bids)
         for job in moved:
             if job in self.waiting:
                 self._step_out(job)
                 self._line_up(job)
-        return [job for job in moved if job in self.prefilling or job in self.decoding]
+        # A job that cannot be preempted runs to its end, outside its tenant's quota.
+        self._over_quota = [
+            job
+            for job in dict.fromkeys((*self._over_quota, *moved))
+            if (job in self.prefilling or job in self.decoding) and self._engine.preempts
+            if self.quotas.holds(job)
+        ]
 
     def _line_up(self, job: Job) -> None:
         if self.quotas.holds(job):
             self.quotas.put(job)
         else:
             self._order.put(job)
-            self._lateness.put(job)
+            if not job.background:
+                self._by_bound.put(job, (job.arrival + job.max_ttft, job.arrival))
 
     def _enter(self, job: Job, state: dict[Job, None]) -> None:
         state[job] = None
@@ -217,5 +218,5 @@ class Queues:
     def _step_out(self, job: Job) -> None:
         self._refused.pop(job, None)
         self._order.discard(job)
-        self._lateness.discard(job)
+        self._by_bound.discard(job)
         self._turns.discard(job)

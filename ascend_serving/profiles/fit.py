@@ -9,15 +9,13 @@ import numpy as np
 
 from ascend_serving.errors import UserError
 from ascend_serving.profiles.profile import Profile
-from ascend_serving.scheduler.cost.fit import Regression
+from ascend_serving.scheduler.cost.fit import ABOVE_THE_FLOOR, fit
 from ascend_serving.scheduler.cost.model import TILE, Work
 
 _MIN_STEPS, _MIN_ABOVE_THE_FLOOR = 50, 15
 _KNEES = (0, 8, 32, 64, 96, 128, 160, 192, 256)
 # A step this many times too long held a compilation or a pause, which traffic will not repeat.
 _PAUSE_FACTOR = 3
-# Nearer to the floor than this, a step says nothing of what its tokens cost.
-_ABOVE_THE_FLOOR = 1.15
 Steps = Sequence[tuple[Work, float]]
 
 
@@ -34,11 +32,11 @@ def fit_profile(steps: Steps, **facts: Any) -> Profile:
     floors = [
         floor
         for floor in (0.0, *np.percentile(with_prefill, (2, 20)).tolist())
-        if not floor or (with_prefill > _ABOVE_THE_FLOOR * floor).sum() >= _MIN_ABOVE_THE_FLOOR
+        if not floor or (with_prefill > ABOVE_THE_FLOOR * floor).sum() >= _MIN_ABOVE_THE_FLOOR
     ]
     rough = {}
     for tile, knee, floor in product((1, TILE), _KNEES, floors):
-        above = [s for s in steps if not s[0].prefill or s[1] > _ABOVE_THE_FLOOR * floor]
+        above = [s for s in steps if not s[0].prefill or s[1] > ABOVE_THE_FLOOR * floor]
         rough[tile, knee, floor] = _fit(steps, above, tile, knee, floor, facts, relative=True)
     tile, knee, floor = min(rough, key=lambda shape: np.abs(_errors(steps, rough[shape])).mean())
     best = rough[tile, knee, floor]
@@ -59,15 +57,15 @@ def _fit(
     """Steps under `knee` tokens cost alike. Those that are not `above` cost prefill's `floor`."""
     # Drafts of one length cannot be told from a step's fixed cost, and are counted as part of it.
     drafts_vary = len({work.drafts for work, _ in steps}) > 1
-    regression = Regression(features=7, memory=math.inf)
-    for work, seconds in above:
+    rows = []
+    for work, _ in above:
         padded = max(knee, -(-work.tokens // tile) * tile)
         sizes = padded, work.decodes, work.context, work.pairs
-        features = (1, *sizes, bool(work.prefill), work.drafts * drafts_vary)
-        regression.add(features, seconds, scale=seconds if relative else 1)
-    regression.fit()
+        rows.append((1, *sizes, bool(work.prefill), work.drafts * drafts_vary))
+    seconds = np.array([seconds for _, seconds in above])
+    weights = fit(np.array(rows, float), seconds, seconds**relative)
     facts = {"prefill_floor_ms": round(floor * 1e3, 3), **facts}
-    profile = _profile(regression.weights, tile, knee, facts)
+    profile = _profile(weights.tolist(), tile, knee, facts)
     noise = np.std(_errors(steps, profile))
     return profile.model_copy(update={"noise": round(min(1.0, float(noise)), 4)})
 

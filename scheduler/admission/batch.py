@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from ..job import Job
-from ..order.lateness import AIM
-from ..step.efficiency import NextStep
+from ..step.bids import AIM
+from ..step.offers import NextStep
 
 
 class BatchRoom:

@@ -4,10 +4,10 @@ from bisect import bisect_right, insort
 from collections import deque
 from collections.abc import Collection, Iterable
 
+from ..cost.usage import HISTORY
 from ..job import TYPICAL_OUTPUT, Job
 from ..settings import Engine
 
-HISTORY = 512  # the finished requests by which later ones are judged
 # Memory that is kept free is idle, and a preemption only costs a prompt again. So room is kept for
 # one step of growth for each this many tokens by which a prompt is longer than its answer.
 _TOKENS_PER_STEP_AHEAD = 4
@@ -49,25 +49,28 @@ class MemoryForecast:
 
     def growth(self, new: Job, running: Iterable[Job]) -> float:
         """The blocks to keep free for these requests' outputs, if the new one is to start."""
-        sizes = [(self._output_left(job), job.prefill) for job in (new, *running)]
+        sizes = [(self.output_left(job), job.prefill) for job in (new, *running)]
         if self.fixed_ratio is None:
-            at_stake = new.prefill - new.generated - self._output_left(new)
+            at_stake = new.prefill - new.generated - self.output_left(new)
             return self._peak_growth(sizes, at_stake // _TOKENS_PER_STEP_AHEAD)
         blocks_for = self._engine.blocks_for
         return sum(blocks_for(now + more) - blocks_for(now) for more, now in sizes)
+
+    def blocks_at_end(self, job: Job) -> int:
+        return self._engine.blocks_for(job.prefill + self.output_left(job))
 
     def ratio(self, decoding: Collection[Job]) -> float:
         """The part of the output that requests may still write which they are expected to."""
         if self.fixed_ratio is not None:
             return self.fixed_ratio
         allowed = sum(map(self._output_allowed, decoding))
-        return sum(map(self._output_left, decoding)) / max(1, allowed)
+        return sum(map(self.output_left, decoding)) / max(1, allowed)
 
     def _output_allowed(self, job: Job) -> int:
         limit = self._engine.max_length - job.prefill
         return limit if job.max_tokens is None else min(limit, job.max_tokens - job.generated)
 
-    def _output_left(self, job: Job) -> int:
+    def output_left(self, job: Job) -> int:
         limit = self._output_allowed(job)
         if self.fixed_ratio is None:
             return max(0, min(limit, self.lengths.remaining(job.generated)))

@@ -22,5 +22,7 @@ class Reason(str, Enum):
     PAUSED = "paused"
 
 
-# A longer step would not lift these.
-NO_ROOM = (Reason.SEATS, Reason.KV_NOW, Reason.KV_FUTURE, Reason.BATCH_TIME, Reason.PAUSED)
+NO_MEMORY = (Reason.KV_NOW, Reason.KV_FUTURE)
+# A longer step would not lift these, for the whole queue or for one request.
+NO_ROOM = (Reason.SEATS, *NO_MEMORY, Reason.BATCH_TIME, Reason.PAUSED)
+OWN_OBSTACLES = (Reason.INPUT, Reason.LORA_SLOTS)

@@ -4,7 +4,7 @@ A load from a connector takes memory at once, and a seat when it has landed. A s
 between its turns, but only until someone needs them.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from ..job import Job
@@ -57,6 +57,37 @@ class Admission:
 
     def _seats_short(self, job: Job) -> float:
         return 0 if job.loads or job in self.sessions else self._seated + 1 - self._seats
+
+    def free_places(self) -> float:
+        """How many more could run, if they were like those that do."""
+        used = max(1, self.engine.total_blocks - self._free_blocks)
+        return max(
+            0, min(self._seats - self._seated, self._free_blocks / used * (self._seated + 1))
+        )
+
+    def likely_to_start(self, jobs: Iterable[Job]) -> Iterator[Job]:
+        """The first of the jobs, and those after it that seats and memory seem to allow."""
+        seats, blocks, may_stop = self._seats - self._seated, self._free_blocks, False
+        for job in jobs:
+            if not job.admitted:
+                seats, blocks = seats - 1, blocks - self.engine.blocks_for(job.prefill)
+                if may_stop and min(seats, blocks) < 0 and not self.weaker(job, ()):
+                    return
+            may_stop = True
+            yield job
+
+    def spare_beside(self, blocked: Job, blocks: int) -> float:
+        """The blocks that later jobs may take, and keep for ever, with no delay to this one.
+
+        They are what is left over once enough of the earlier jobs have ended for it to start.
+        """
+        running, forecast = self._growing(), self.forecast
+        earlier = [job for job in running if job.arrival <= blocked.arrival]
+        spare = self._free_blocks - blocks - forecast.growth(blocked, running)
+        for job in sorted(earlier, key=forecast.output_left):
+            if spare < 0:
+                spare += self.engine.blocks_for(job.prefill)
+        return spare
 
     def has_lora_slot(self, job: Job) -> bool:
         if job.lora is None:

@@ -1,5 +1,7 @@
 """A job that waits for an adapter's slot or the encoder's cache is overtaken, but not for ever."""
 
+from collections.abc import Mapping
+
 from ..job import Job
 from .reason import Reason
 
@@ -11,9 +13,12 @@ class Turns:
     def __init__(self) -> None:
         self._next: dict[Reason, tuple[Job, float]] = {}
 
-    def blocked(self, job: Job, reason: Reason, now: float) -> None:
-        if not job.background:
-            self._next.setdefault(reason, (job, now))
+    def update(self, passed: Mapping[Job, Reason], now: float) -> None:
+        for job, reason in passed.items():
+            if reason is Reason.INPUT:
+                self.discard(job)
+            elif reason in (Reason.LORA_SLOTS, Reason.ENCODER_CACHE) and not job.background:
+                self._next.setdefault(reason, (job, now))
 
     def ahead_of(self, job: Job, reason: Reason, now: float) -> Job | None:
         """The job whose turn it is, if it has waited long enough to hold this one back."""

@@ -1,61 +1,50 @@
-"""Online least squares with non-negative weights, for a handful of features."""
+"""Least squares with non-negative weights, for a handful of features."""
 
-from collections.abc import Container, Hashable, Sequence
-from operator import mul
+import numpy as np
+from numpy.typing import NDArray
 
+Array = NDArray[np.float64]
 _RIDGE = 1e-4
+# Nearer to the floor than this, one step does not show what its tokens cost.
+ABOVE_THE_FLOOR = 1.15
+_ROUNDS = 3
 
 
-class Regression:
-    """Samples come in groups, and each group forgets only as it gets new ones.
+def fit(features: Array, values: Array, scales: Array, doubts: Array | float = 0) -> Array:
+    """A row for each sample, whose error is measured in units of its scale.
 
-    So a long run of steps of one size cannot erase what is known of the other sizes.
+    Each feature also has a sample of its own, at which `doubts` of it are worth nothing.
+    Solve, and while a weight is negative, solve again without the worst feature.
     """
-
-    def __init__(self, features: int, memory: float) -> None:
-        self.weights = [0.0] * features
-        self._keep = 1 - 1 / memory
-        # For each group, the normal equations: a row's last entry is its right-hand side.
-        self._equations: dict[Hashable, list[list[float]]] = {}
-
-    def predict(self, features: Sequence[float]) -> float:
-        return sum(map(mul, self.weights, features))
-
-    def add(
-        self, features: Sequence[float], value: float, scale: float, group: Hashable = None
-    ) -> None:
-        """The sample's error is measured in units of `scale`."""
-        row = [entry / scale for entry in (*features, value)]
-        old = self._equations.get(group) or [[0.0] * len(row) for _ in features]
-        keep = self._keep
-        self._equations[group] = [
-            [keep * entry + a * b for entry, b in zip(line, row, strict=True)]
-            for line, a in zip(old, row, strict=False)
-        ]
-
-    def fit(self, without: Container[int] = ()) -> None:
-        """Solve, and while a weight is negative, solve again without the worst feature."""
-        total = [
-            [sum(entries) for entries in zip(*lines, strict=True)]
-            for lines in zip(*self._equations.values(), strict=True)
-        ]
-        active = [i for i, line in enumerate(total) if line[-1] > 1e-9 and i not in without]
-        solution = _solve(total, active)
-        while solution and min(solution.values()) < 0:
-            active.remove(min(active, key=lambda i: solution[i] * total[i][-1]))
-            solution = _solve(total, active)
-        self.weights = [solution.get(i, 0.0) for i in range(len(self.weights))]
+    rows = features / scales[:, None]
+    products, sums = rows.T @ rows, rows.T @ (values / scales)
+    products += np.diag(_RIDGE * products.diagonal() + (doubts / scales.mean()) ** 2)
+    weights, active = np.zeros(len(sums)), np.flatnonzero(sums > 1e-9)
+    while len(active):
+        solution = np.linalg.solve(products[active][:, active], sums[active])
+        if solution.min() >= 0:
+            weights[active] = solution
+            break
+        active = np.delete(active, np.argmin(solution * sums[active]))
+    return weights
 
 
-def _solve(equations: list[list[float]], active: list[int]) -> dict[int, float]:
-    # The ridge keeps the matrix positive definite, so elimination needs no pivoting.
-    rows = [
-        [equations[i][j] * (1 + _RIDGE * (i == j)) for j in active] + [equations[i][-1]]
-        for i in active
-    ]
-    for k in range(len(rows)):
-        pivot = rows[k] = [entry / rows[k][k] for entry in rows[k]]
-        for i, row in enumerate(rows):
-            if i != k:
-                rows[i] = [a - row[k] * b for a, b in zip(row, pivot, strict=True)]
-    return {i: row[-1] for i, row in zip(active, rows, strict=True)}
+def fit_with_floor(
+    features: Array, values: Array, scales: Array, doubts: Array
+) -> tuple[Array, float]:
+    """The weights and the floor, where a value is the larger of the two.
+
+    On an eager device the host takes a fixed time to launch a step, and the work hides under it.
+    Such steps would flatten one line through all, so that tokens seemed to cost next to nothing.
+    """
+    above = values > ABOVE_THE_FLOOR * np.partition(values, len(values) // 10)[len(values) // 10]
+    fits = []
+    for _ in range(_ROUNDS):
+        above |= not above.any()  # with all steps alike, work cannot be told from a floor
+        weights = fit(features[above], values[above], scales[above], doubts)
+        floor = values.min() if above.all() else values[~above].mean()
+        line = features @ weights
+        fits.append((np.sum(((np.maximum(line, floor) - values) / scales) ** 2), weights, floor))
+        above = line > floor
+    _, weights, floor = min(fits, key=lambda each: each[0])
+    return weights, float(floor)

@@ -2,12 +2,15 @@
 
 import math
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
 from enum import Enum
 from operator import mul
 from typing import NamedTuple
 
-from .fit import Regression
+import numpy as np
+
+from .fit import Array, fit, fit_with_floor
 from .sizes import CostBySize
 
 # NPU matrix units work on this many tokens at a time. Whether padding to it is paid for is learned.
@@ -16,7 +19,13 @@ TILE = 128
 _FLOORS = (256, 512, 1024)
 # Cost may grow less from these many tokens on, as the experts come into use.
 _SATURATIONS = (4, 16)
-_MEMORY_STEPS = 128  # of each size
+_APART = slice(1, 5)  # the features that a step's size does not tell
+# The fit starts as if this much of each had been seen to add nothing to a step. Else a few steps
+# with one decode could put their whole cost down to it.
+_UNSEEN = (10_000, 500_000, 2, 0)
+# Until steps show what a token costs, prompts are still compared by their lengths.
+_LEAST_PER_TOKEN = 1e-6
+_MEMORY_STEPS = 64  # of each size
 _REFIT_EVERY = 16
 _YOUNG_STEPS = 4  # of each size
 # How fast the device's speed and the model's error follow each step.
@@ -24,7 +33,7 @@ _LEARNING_RATE = 0.1
 # A step counts as off by no more than this, so that one compilation or pause barely matters.
 _MAX_SURPRISE = 0.3
 # A plan keeps this many mean errors in hand.
-_MARGIN = 3.0
+_MARGIN = 2.0
 # Two predictions within this factor are the same, as far as the model can tell.
 SAME_COST = 1.06
 # The tokens of a step in an engine with no target, against which ours are judged.
@@ -53,6 +62,10 @@ class Work(NamedTuple):
         return Work(decodes, prefill + tokens, context, pairs, drafts)
 
 
+def largest(works: Sequence[Work]) -> Work:
+    return Work(*map(max, zip(*works, strict=True)))
+
+
 class Kind(Enum):
     """Steps that run different code on the device, and so are learned apart."""
 
@@ -61,9 +74,8 @@ class Kind(Enum):
     PREFILL = "prefill"
 
 
-def _of_attention(shape: Regression, work: Work) -> float:
-    """The part of a step's time that its size does not tell."""
-    return sum(map(mul, shape.weights[1:5], (work.context, work.pairs, work.decodes, work.drafts)))
+def _dot(weights: Sequence[float], features: Sequence[int]) -> float:
+    return sum(map(mul, weights, features))
 
 
 class CostModel:
@@ -74,25 +86,37 @@ class CostModel:
         # The largest prefill that a prediction can be trusted for: twice the largest seen.
         self.trusted_tokens = 2 * TILE
         self._graph_sizes = sorted(graph_sizes)
-        self._features = len(self._describe(Work())[1])
-        self._shapes: dict[Kind, Regression] = {}
-        self._samples: dict[tuple[Kind, int], int] = {}
+        self._shapes: dict[Kind, list[float]] = {}
+        # Each size forgets only as it gets new steps, so a long run of one cannot erase the others.
+        self._steps: defaultdict[tuple[Kind, int], deque[Array]]
+        self._steps = defaultdict(lambda: deque(maxlen=_MEMORY_STEPS))
+        self._seen: Counter[tuple[Kind, int]] = Counter()
         self._near: Counter[tuple[Kind, int]] = Counter()  # samples, by quarter of a doubling
         self._by_size = CostBySize()
-        self._slowness = 1.0
-        self._per_token = self._per_context = self._per_pair = self._overhead = 0.0
+        self._floor = 0.0
+        self._slowness, self._bias = 1.0, 0.0
+        self._per_token = _LEAST_PER_TOKEN
+        self._per_context = self._per_pair = self._overhead = 0.0
         self._per_decode = self._per_draft = 0.0
         self.efficiency = 1.0  # the part of a full step that goes to its tokens
 
     def predict(self, work: Work) -> float:
         kind, features = self._describe(work)
-        shape = self._shapes.get(kind) or self._shapes.get(Kind.PREFILL)
-        if shape is None:
+        if not (shape := self._shapes.get(kind) or self._shapes.get(Kind.PREFILL)):
             return 0.0
-        seconds = shape.predict(features)
+        seconds = _dot(shape, features)
         if work.prefill:
-            seconds = self._by_size.corrected(work.tokens, seconds, _of_attention(shape, work))
+            seconds = self._by_size.corrected(work.tokens, seconds, features[_APART], shape[_APART])
+            seconds = max(self._floor, seconds)
         return self._slowness * seconds
+
+    @property
+    def floor(self) -> float:
+        """The least time of a step with any prefill."""
+        return self._slowness * self._floor
+
+    def at_worst(self, seconds: float) -> float:
+        return seconds * (1 + _MARGIN * self.error)
 
     def safe(self, seconds: float) -> float:
         """The longest prediction that can be relied on to take no more than this."""
@@ -128,7 +152,7 @@ class CostModel:
         self.trusted_tokens = max(self.trusted_tokens, 2 * work.prefill)
         kind, features = self._describe(work)
         size = work.tokens.bit_length()
-        seen = self._samples[kind, size] = self._samples.get((kind, size), 0) + 1
+        seen = self._seen[kind, size] = self._seen[kind, size] + 1
         scale, slowness = seconds, self._slowness
         if predicted := self.predict(work):
             surprise = max(-_MAX_SURPRISE, min(_MAX_SURPRISE, seconds / predicted - 1))
@@ -140,26 +164,44 @@ class CostModel:
             near = kind, int(4 * math.log2(work.tokens))
             self._near[near] += 1
             if self._near[near] > _REFIT_EVERY:
-                self._slowness *= math.exp(_LEARNING_RATE * surprise)
-        shape = self._shapes.setdefault(kind, Regression(self._features, _MEMORY_STEPS))
-        shape.add(features, seconds / slowness, scale / slowness, size)
+                self._bias += _LEARNING_RATE * (surprise - self._bias)
+                # A small bias is the fit's to mend, or the speed would drift from its older steps.
+                if 1 + abs(self._bias) > SAME_COST:
+                    self._slowness *= math.exp(_LEARNING_RATE * surprise)
+        seconds, scale = seconds / slowness, scale / slowness
+        self._steps[kind, size].append(np.array((*features, seconds, scale)))
         if seen < _REFIT_EVERY or seen % _REFIT_EVERY == 0:
-            # A floor that no step has passed would take the place of the fixed cost.
-            passed = bisect_left((TILE, *_FLOORS), self.trusted_tokens // 2)
-            shape.fit(without=range(self._features - len(_FLOORS) - 1 + passed, self._features))
-            if kind is Kind.PREFILL:
-                self._read_rates(shape)
-        if work.prefill:
-            self._by_size.saw(work.tokens, seconds / slowness)
-            if seen > _YOUNG_STEPS:
-                self._by_size.add(work.tokens, seconds / slowness, _of_attention(shape, work))
+            self._refit(kind)
+        if (
+            work.prefill
+            and seen > _YOUNG_STEPS
+            and _dot(self._shapes[kind], features) > self._floor
+        ):
+            self._by_size.add(work.tokens, seconds, features[_APART])
 
-    def _read_rates(self, shape: Regression) -> None:
-        self._per_context, self._per_pair, self._per_decode, self._per_draft = shape.weights[1:5]
-        self._per_token = sum(shape.weights[5 + len(_SATURATIONS) :])  # however they are padded
+    def _refit(self, kind: Kind) -> None:
+        steps = np.array(
+            [step for key, each in self._steps.items() if key[0] is kind for step in each]
+        )
+        features, seconds, scales = steps[:, :-2], steps[:, -2], steps[:, -1]
+        # A floor that no step has passed would take the place of the fixed cost.
+        passed = bisect_left((TILE, *_FLOORS), self.trusted_tokens // 2)
+        features[:, features.shape[1] - len(_FLOORS) - 1 + passed :] = 0
+        doubts = np.zeros(features.shape[1])
+        doubts[_APART] = _UNSEEN
+        if kind is Kind.PREFILL:
+            weights, self._floor = fit_with_floor(features, seconds, scales, doubts)
+            self._read_rates(weights.tolist())
+        else:
+            weights = fit(features, seconds, scales, doubts)
+        self._shapes[kind] = weights.tolist()
+
+    def _read_rates(self, shape: list[float]) -> None:
+        self._per_context, self._per_pair, self._per_decode, self._per_draft = shape[_APART]
+        self._per_token = max(_LEAST_PER_TOKEN, sum(shape[5 + len(_SATURATIONS) :]))
         # Where the batch hardly varies, the fit may put a step's fixed cost down to its decodes.
         self._per_decode = min(self._per_decode, self._per_token)
-        full = shape.predict(self._describe(Work().with_chunk(0, FULL_STEP))[1])
+        full = max(self._floor, _dot(shape, self._describe(Work().with_chunk(0, FULL_STEP))[1]))
         self._overhead = max(0.0, full - self.prefill_time(0, FULL_STEP) / self._slowness)
         self.efficiency = 1 - self._overhead / full if full else 1.0
 

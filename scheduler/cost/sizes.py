@@ -1,39 +1,36 @@
-"""What steps of each size really cost, which no smooth fit can tell."""
+"""What steps with prefill of each size really cost, which no smooth fit can tell."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
+from operator import mul, sub
 
 # Kernels cost more in steps, wherever they change their tiling. Chunks end on these sizes.
 SIZES = (*range(16, 128, 16), *range(128, 1024, 64), *range(1024, 1 << 14, 128))
-_MEMORY_STEPS = 16  # of each size
+_MEMORY_STEPS = 16
 # The fit counts for as much as this many steps of the size itself.
 _FIT_STEPS = 2
 
 
 class CostBySize:
-    """For steps with prefill. `attention` is the part of the time that the size does not set."""
+    """`apart` are the features of a step that its size does not tell, such as its context."""
 
     def __init__(self) -> None:
-        # For each size, its samples and their mean time without attention.
-        self._means: dict[int, tuple[int, float]] = {}
-        self._quickest: dict[int, float] = {}
-        self._floor = 0.0  # the least of those, which on an eager device is most of a step
+        # For each size: its samples, and their mean time and features.
+        self._means: dict[int, tuple[int, Sequence[float]]] = {}
 
-    def saw(self, tokens: int, seconds: float) -> None:
-        """Any step counts towards the floor, since a pause can only make it too long."""
-        size = tokens.bit_length()
-        quickest = self._quickest.get(size, seconds)
-        # It creeps up again, so that one lucky step is forgotten.
-        self._quickest[size] = min(seconds, quickest + (seconds - quickest) / _MEMORY_STEPS)
-        self._floor = min(self._quickest.values())
-
-    def add(self, tokens: int, seconds: float, attention: float) -> None:
+    def add(self, tokens: int, seconds: float, apart: Sequence[int]) -> None:
         if tokens <= SIZES[-1]:
-            index = bisect_left(SIZES, tokens)
-            samples, mean = self._means.get(index, (0, 0.0))
+            index, new = bisect_left(SIZES, tokens), (seconds, *apart)
+            samples, old = self._means.get(index, (0, new))
             samples = min(samples + 1, _MEMORY_STEPS)
-            self._means[index] = samples, mean + (seconds - attention - mean) / samples
+            means = [mean + (value - mean) / samples for mean, value in zip(old, new, strict=True)]
+            self._means[index] = samples, means
 
-    def corrected(self, tokens: int, fitted: float, attention: float) -> float:
-        samples, mean = self._means.get(bisect_left(SIZES, tokens), (0, 0.0))
-        fitted += (mean + attention - fitted) * samples / (samples + _FIT_STEPS)
-        return max(self._floor, fitted)
+    def corrected(
+        self, tokens: int, fitted: float, apart: Sequence[int], weights: Sequence[float]
+    ) -> float:
+        if not (known := self._means.get(bisect_left(SIZES, tokens))):
+            return fitted
+        samples, (seconds, *means) = known
+        seconds += sum(map(mul, weights, map(sub, apart, means)))
+        return fitted + (seconds - fitted) * samples / (samples + _FIT_STEPS)

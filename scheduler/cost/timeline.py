@@ -25,6 +25,11 @@ class Timeline:
         self._busy_since: float | None = None
 
     @property
+    def decodes(self) -> Work:
+        """Those of other engines that each step has to wait for."""
+        return Work()
+
+    @property
     def in_flight_time(self) -> float:
         return sum(predicted for _, predicted in self._in_flight)
 

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Container, Mapping
 
-from ..job import Job, Payer
+from ..job import TYPICAL_OUTPUT, Job, Payer
 from .model import CostModel, Work
 
-# Older steps count for less, by a factor of e in this many seconds of the device's time. Deadlines
-# need the pace of the moment; a request's decodes come long after its start.
-_RECENT_SECONDS, _LONG_SECONDS = 1.0, 30.0
-_MIN_PREFILL_SHARE = 0.01
+HISTORY = 512  # the finished requests by which later ones are judged
+_MEMORY_SECONDS = 30.0  # a request's decodes come long after its start
+# While prompts wait, this part of the device's time may go unused for the decodes' sake, for free.
+_SPARE = 0.2
 
 
 class StepParts:
@@ -39,22 +39,36 @@ class StepParts:
 
 class Usage:
     def __init__(self) -> None:
-        self.prefill_share = 1.0
-        self.step_time = 0.0
+        self.answer = float(TYPICAL_OUTPUT)  # the mean length
+        self.withheld = 0.0  # prefill time given up for the decodes' sake, beyond the free part
+        self.owed_to_late = 0.0  # seconds of prefill
+        self._answers = 1
         self._overhead = self._starts = 0.0
 
-    def record(self, seconds: float, prefill: float, withheld: float, starts: int) -> None:
-        keep = _LONG_SECONDS / (seconds + _LONG_SECONDS)
-        self._overhead = keep * self._overhead + seconds - prefill - withheld
-        self._starts = keep * self._starts + starts
+    def answered(self, tokens: int) -> None:
+        self._answers = min(self._answers + 1, HISTORY)
+        self.answer += (tokens - self.answer) / self._answers
 
-    def record_full(self, seconds: float, prefill: float) -> None:
-        """Only a step that left prompts waiting shows how much of the device they can get."""
-        if seconds:
-            weight = seconds / (seconds + _RECENT_SECONDS)
-            share = max(_MIN_PREFILL_SHARE, min(1.0, prefill / seconds))
-            self.prefill_share += weight * (share - self.prefill_share)
-            self.step_time += weight * (seconds - self.step_time)
+    def record(self, seconds: float, prefill: float, unused: float, starts: int) -> None:
+        """A step while prompts waited. They got `prefill` of it, and could have had `unused`."""
+        keep = _MEMORY_SECONDS / (seconds + _MEMORY_SECONDS)
+        self._overhead = keep * self._overhead + seconds - prefill - unused
+        self._starts = keep * self._starts + starts
+        self.withheld = max(0.0, self.withheld + unused - _SPARE * seconds)
+
+    def shared(self, prefill: float, to_late: float, share: float) -> None:
+        """In overload `max_ttft` recedes as the backlog grows, so it no longer ends every wait."""
+        owed = self.owed_to_late + share * prefill - to_late
+        # Spare time that they got must not count against their share later.
+        self.owed_to_late = max(owed, -to_late) if to_late else owed
+
+    def caught_up_to(self, oldest_wait: float) -> None:
+        """Nothing is owed to prompts that have been served."""
+        self.withheld = min(self.withheld, oldest_wait)
+
+    def allowed(self, job: Job) -> float:
+        """The time that its targets give a request with an answer of the mean length."""
+        return job.ttfts[-1] + self.answer * min(job.tpots[:1], default=0.0)
 
     @property
     def job_overhead(self) -> float:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from ..job import TYPICAL_OUTPUT, Job
-from .base import Order, StepForecast
+from ..step.bids import Bids
+from .base import Order
 from .ranked import RankedQueue
 
 # Size is traded against waiting at this rate, so a job can be overtaken only for a bounded time.
@@ -25,7 +26,7 @@ class ByArrival(Order):
     def discard(self, job: Job) -> None:
         self._queue.discard(job)
 
-    def candidates(self, forecast: StepForecast) -> Iterator[Job]:
+    def candidates(self, bids: Bids) -> Iterator[Job]:
         return iter(self._queue)
 
     def __len__(self) -> int:
@@ -45,4 +46,4 @@ class LongestCachedFirst(ByArrival):
 
 def _as_seconds(tokens: int, job: Job) -> float:
     """Being overtaken may use half of the longest wait, and the queue the other half."""
-    return min(tokens * SECONDS_PER_TOKEN, job.max_wait / 2)
+    return min(tokens * SECONDS_PER_TOKEN, job.fallback.max_ttft / 2)

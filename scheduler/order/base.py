@@ -1,26 +1,14 @@
 """What every order answers. An order holds every job with prefill left, admitted or not."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 
 from ..job import Job, Payer
+from ..step.bids import Bids
 from .ranked import RankedQueue
 
 # Clients choose the names of tenants and calls, so only this many past ones are remembered.
 NAMES_KEPT = 4096
-
-
-@dataclass(frozen=True, slots=True)
-class StepForecast:
-    """What an order may assume of the coming steps."""
-
-    start: float
-    prefill_time: Callable[[int, int], float]
-    prefill_share: float  # of the device's time
-    step_time: float
-    late_share: float = 0.0  # of what is served, the part that is due to late jobs
-    job_overhead: float = 0.0  # the device time that a job takes besides its prefill
 
 
 class Queued:
@@ -58,14 +46,11 @@ class Order(ABC):
     def discard(self, job: Job) -> None: ...
 
     @abstractmethod
-    def candidates(self, forecast: StepForecast) -> Iterator[Job]:
-        """Read only as far as a step needs. A job may come up twice."""
+    def candidates(self, bids: Bids) -> Iterator[Job]:
+        """Read only as far as a step needs."""
 
     @abstractmethod
     def __len__(self) -> int: ...
-
-    def served(self, job: Job, seconds: float) -> None:  # noqa: B027
-        """The job was given this much prefill time."""
 
     def charge(self, seconds: Mapping[Payer, float]) -> None:  # noqa: B027
         """Each tenant's part of a step, prefill and decode together."""

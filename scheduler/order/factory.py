@@ -4,7 +4,7 @@ from functools import partial
 
 from ..settings import OrderName, PolicyName, Settings
 from .arrival import ByArrival, LongestCachedFirst, ShortestFirst
-from .deadline import MostDeadlines
+from .deadline import ByBid
 from .priority import ByPriority
 from .shares import FairShares
 
@@ -13,7 +13,7 @@ def make_order(settings: Settings) -> ByPriority:
     """Under every policy but `priority`, background work is the only other class."""
     within = {
         OrderName.ARRIVAL: ByArrival,
-        OrderName.DEADLINE: MostDeadlines,
+        OrderName.DEADLINE: ByBid,
         OrderName.SHORTEST: ShortestFirst,
         OrderName.PREFIX: LongestCachedFirst,
     }[settings.order]

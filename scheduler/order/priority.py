@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import repeat
 
 from ..job import BACKGROUND, Job, Payer
-from .base import Order, Queued, StepForecast
+from ..step.bids import Bids
+from .base import Order, Queued
 from .ranked import RankedQueue
 
 # A job that has gone unserved for this long earns a part of the prefill time of those above it.
@@ -44,27 +45,25 @@ class ByPriority(Order):
                 del self._classes[job.urgency]
                 self._urgencies.discard(job.urgency)
 
-    def candidates(self, forecast: StepForecast) -> Iterator[Job]:
-        self._promote(forecast)
+    def candidates(self, bids: Bids) -> Iterator[Job]:
         for urgency in self._urgencies:
-            yield from self._classes[urgency].candidates(forecast)
+            yield from self._classes[urgency].candidates(bids)
 
-    def _promote(self, forecast: StepForecast) -> None:
+    def promote(self, bids: Bids) -> None:
         if len(self._classes) - (BACKGROUND in self._classes) < 2:
             self._aged = None
             return
         top = self._urgencies.first
         oldest = next(job for job in self._by_age if job.urgency < top)
-        if oldest is not self._aged or forecast.start - oldest.arrival < AGED_AFTER:
+        if oldest is not self._aged or bids.start - oldest.arrival < AGED_AFTER:
             self._aged, self._earned = oldest, 0.0
-        elif self._earned > forecast.prefill_time(oldest.position, oldest.remaining):
+        elif self._earned > bids.work(oldest):
             self.discard(oldest)
             oldest.urgency, oldest.promoted = top, True
             self.put(oldest)
 
     def served(self, job: Job, seconds: float) -> None:
-        if job in self._by_age:
-            self._classes[job.urgency].served(job, seconds)
+        """The job was given this much prefill time."""
         if self._aged and job.urgency > self._aged.urgency:
             self._earned += seconds * _AGED_SHARE
         else:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ..job import Job
 from ..settings import Settings
-from .base import StepForecast
+from ..step.bids import Bids
 from .factory import make_order
 from .priority import AGED_AFTER, ByPriority
 
@@ -60,7 +60,7 @@ class Quotas:
         self._held[job.tenant].put(job)
         self._to_review[job.tenant] = None
 
-    def review(self, forecast: StepForecast) -> list[Job]:
+    def review(self, bids: Bids) -> list[Job]:
         """Share out the places anew. Returns the jobs that have gained or lost one."""
         moved = list(self.recalled)
         for job in moved:
@@ -74,10 +74,11 @@ class Quotas:
                         break
                     self.ended(weakest)
                     moved.append(weakest)
-                job = next(held.candidates(forecast))
-                held.served(job, forecast.prefill_time(job.position, job.to_compute))
+                held.promote(bids)
+                job = next(held.candidates(bids))
+                held.served(job, bids.work(job))
                 # An order cannot promote a job over those who wait on other ranks.
-                job.promoted |= self._share.ranks > 1 and _starved(job, forecast.start)
+                job.promoted |= self._share.ranks > 1 and _starved(job, bids.start)
                 self._drop(job)
                 self.count(job)
                 moved.append(job)

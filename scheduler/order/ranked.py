@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T", bound=Hashable)
 # A step weighs at most this many jobs of a queue, which bounds its work.
-WINDOW = 128
+WINDOW = 32
 
 
 class RankedQueue(Generic[T]):
@@ -29,6 +29,10 @@ class RankedQueue(Generic[T]):
     @property
     def first(self) -> T:
         return self._entries[0][2]
+
+    def after(self, rank: float) -> Iterator[T]:
+        first = bisect_left(self._entries, (rank,))
+        return (self._entries[place][2] for place in range(first, len(self._entries)))
 
     def sample(self) -> list[T]:
         """A window's worth of the items, evenly spread, from the first."""

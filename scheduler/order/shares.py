@@ -4,8 +4,8 @@ import heapq
 from collections.abc import Callable, Iterator, Mapping
 
 from ..job import Job, Payer
-from .arrival import SECONDS_PER_TOKEN
-from .base import NAMES_KEPT, Order, Queued, StepForecast
+from ..step.bids import Bids
+from .base import NAMES_KEPT, Order, Queued
 from .ranked import RankedQueue
 
 
@@ -39,10 +39,8 @@ class FairShares(Order):
             del self._orders[job.tenant]
             self._backlogged.discard(job.tenant)
 
-    def candidates(self, forecast: StepForecast) -> Iterator[Job]:
+    def candidates(self, bids: Bids) -> Iterator[Job]:
         """Merge the tenants' orders, charging each job in advance for the length of this step."""
-        if self._orders:
-            self._round = self._used[self._backlogged.first]
         unread = iter(self._backlogged)
         heads: list[tuple[float, int, str, Iterator[Job] | None]] = []
 
@@ -54,19 +52,16 @@ class FairShares(Order):
         while heads:
             used, place, tenant, jobs = heapq.heappop(heads)
             if jobs is None:
-                jobs = self._orders[tenant].candidates(forecast)
+                jobs = self._orders[tenant].candidates(bids)
                 read_next(place + 1)
             if job := next(jobs, None):
                 yield job
-                seconds = forecast.prefill_time(job.position, job.remaining)
-                used += (seconds or job.remaining * SECONDS_PER_TOKEN) / self._weight(tenant)
+                used += bids.work(job) / self._weight(tenant)
                 heapq.heappush(heads, (used, place, tenant, jobs))
 
-    def served(self, job: Job, seconds: float) -> None:
-        if order := self._orders.get(job.tenant):
-            order.served(job, seconds)
-
     def charge(self, seconds: Mapping[Payer, float]) -> None:
+        if self._orders:
+            self._round = self._used[self._backlogged.first]
         if len(self._used) > 2 * len(self._orders) + NAMES_KEPT:
             self._used = {tenant: self._used[tenant] for tenant in self._orders}
         for (tenant, _), spent in seconds.items():

@@ -1,1 +1,1 @@
-"""Ranks in lock-step: one bank of slack, and prefill in the same steps."""
+"""Ranks in lock-step: they price each step together, and so prefill in the same ones."""

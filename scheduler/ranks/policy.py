@@ -1,26 +1,32 @@
 """The policy of one rank among several in lock-step.
 
 While any rank `needs_others`, every rank gives a `report` after each turn of the engine's loop, and
-must `hear` those of all. The ranks then hold or open the next step together. Each fills it from its
-own queue.
+must `hear` those of all. The ranks then take the same best length for the next step. Each fills it
+from its own queue.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import NamedTuple
 
 from ..job import NO_TARGET
-from ..order.lateness import Demand
-from ..policy import Policy
-from .budget import SharedBudget
-from .report import Prompts, Report, agree, largest
-from .timeline import SharedTimeline
+from ..policy import Policy, Situation
+from ..step.choice import Quote, best_length
+from ..step.chunks import HOLD
+from .timeline import SharedTimeline, Timing
+
+
+class Report(NamedTuple):
+    timing: Timing = Timing()
+    quote: Quote = Quote()
+    has_targets: bool = False
+    needs_others: bool = False
 
 
 class RankPolicy(Policy):
     timeline: SharedTimeline
-    _budget: SharedBudget
-    _timeline_class, _budget_class = SharedTimeline, SharedBudget
+    _timeline_class = SharedTimeline
+    _quotes: Sequence[Quote] = ()  # of all ranks, while they share
 
     @property
     def can_hold(self) -> bool:
@@ -37,24 +43,27 @@ class RankPolicy(Policy):
         )
 
     def report(self, now: float) -> Report:
-        timing = self.timeline.report()
+        report = Report(self.timeline.report(), needs_others=self.needs_others())
         if not self._present:
-            return Report(timing, needs_others=self.needs_others())
-        start = self.timeline.next_start(now)
-        # A longer step would not help prompts that wait for a seat or for memory.
-        demand = self._demand(start) if self._has_prefill() else Demand()
-        decoding = [job for job in self.decoding if not job.ending]
-        step = self._next_step(decoding)
-        step = replace(step, decodes=largest([step.decodes, self.timeline.decodes]))
-        situation = replace(self._situation(decoding, start), demand=demand)
-        need = (self._budget.need if demand.tokens else self._budget.limits)(step, situation)
-        prompts = Prompts(demand.tokens, demand.prefill_time, demand.oldest_wait)
-        return Report(timing, need, prompts, situation.has_targets, self.needs_others())
+            return report
+        situation = self._situation(now)
+        has_targets = self._has_targets(situation.decoding)
+        return report._replace(quote=self._quote(situation), has_targets=has_targets)
 
     def hear(self, reports: Sequence[Report]) -> None:
         if any(report.needs_others for report in reports):
             self.timeline.hear([report.timing for report in reports])
-            self._budget.agreed = agree(reports)
+            has_targets = any(report.has_targets for report in reports)
+            self._quotes = [report.quote for report in reports if has_targets]
         else:
             self.timeline.go_alone()
-            self._budget.agreed = None
+            self._quotes = ()
+
+    def _step_length(self, situation: Situation) -> float:
+        """A prompt that came since the last report joins a step that opens for others."""
+        quotes = self._quotes
+        if not any(quote.offers or quote.decodes for quote in quotes):
+            return super()._step_length(situation)
+        if not situation.bids.backlog and any(q.offers and not q.background for q in quotes):
+            return HOLD  # background prompts would delay the first tokens of other ranks
+        return best_length(quotes, self.cost.at_worst(1.0))

@@ -3,12 +3,20 @@
 import math
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from ..cost.model import CostModel, Work
+from ..cost.model import CostModel, Work, largest
 from ..cost.timeline import Sample, Timeline
-from .report import Timing, largest
 
 _TURNS_KEPT = 64  # more than any engine has in flight
+
+
+class Timing(NamedTuple):
+    """A rank's part in the last turn of the engine's loop."""
+
+    launched: Work = Work()
+    seconds: float = math.inf  # of the step that ended, if that had any work
+    age: int = 0  # the turns since that step was launched
 
 
 class SharedTimeline(Timeline):
@@ -45,7 +53,7 @@ class SharedTimeline(Timeline):
         super().finished(now, more_work)
 
     def report(self) -> Timing:
-        return self._timing._replace(in_flight=self.in_flight_time)
+        return self._timing
 
     def go_alone(self) -> None:
         self._steps.clear()

@@ -4,23 +4,24 @@ import math
 from bisect import bisect_left
 
 from ..admission.reason import Reason
-from ..cost.model import SAME_COST, Work
+from ..cost.model import SAME_COST
 from ..cost.sizes import SIZES
 from ..job import Job
-from .budget import HOLD, Allowance
-from .efficiency import NextStep
+from .bids import Bids
+from .offers import NextStep
+
+HOLD = 0.0  # as the seconds of a step: it has no prefill
 
 
 class WholePrompts:
     """Chunking off. Prompts go first; the decodes join them if there is room."""
 
-    def __init__(self, decodes: Work, tokens: int, decodes_first: bool) -> None:
+    def __init__(self, step: NextStep, decodes_first: bool) -> None:
         self.grants: dict[Job, int] = {}
         self.limit = Reason.STEP_TOKENS
         self.full = False
-        self._decodes = decodes.tokens
-        self._room = tokens - self._decodes * decodes_first
-        self._tokens = tokens
+        self._decodes, self._tokens = step.decodes.tokens, step.max_tokens
+        self._room = self._tokens - self._decodes * decodes_first
 
     @property
     def decodes(self) -> bool:
@@ -42,25 +43,22 @@ class Chunks:
 
     decodes = True
 
-    def __init__(self, step: NextStep, start: float, allowance: Allowance, pace: int) -> None:
-        decodes, tokens, cost = step.decodes, step.max_tokens, step.cost
+    def __init__(self, step: NextStep, bids: Bids, seconds: float, pace: int) -> None:
         self.grants: dict[Job, int] = {}
-        self.limit = Reason.HELD if allowance is HOLD else Reason.STEP_TOKENS
-        self.full = allowance is HOLD
-        self._work = decodes
-        self._cost = cost
-        self._start = start
-        self._seconds = allowance.seconds
-        self._least = max(1, allowance.least_tokens)
-        self._tokens = tokens
-        if allowance.seconds < math.inf:
-            self._tokens = min(tokens, decodes.tokens + max(cost.trusted_tokens, self._least))
-        self._buffer = tokens
-        self._paced = decodes.tokens + pace
+        self.full = seconds == HOLD
+        self.limit = Reason.HELD if self.full else Reason.STEP_TOKENS
+        self._work, self._cost, self._bids = step.decodes, step.cost, bids
+        # Tokens that the model cannot tell from free ones ride along.
+        self._seconds = seconds * SAME_COST
+        self._least = step.min_chunk
+        self._tokens = self._buffer = step.max_tokens
+        if seconds < math.inf:
+            self._tokens = min(self._tokens, step.decodes.tokens + step.chunks[-1])
+        self._paced = step.decodes.tokens + pace
 
     def slow_down(self, job: Job) -> None:
-        """End the step at the pace, or as far beyond it as costs nothing more."""
-        if self._paced < self._tokens:
+        """If it has no deadline to meet, end the step at the pace, or beyond if that is free."""
+        if self._paced < self._tokens and (job.deadline == math.inf or self._bids.is_late(job)):
             tokens = max(0, self._paced - self._work.tokens)
             self._seconds = min(self._seconds, self._time_with(job, tokens) * SAME_COST)
 
@@ -88,11 +86,6 @@ class Chunks:
     def add(self, job: Job, tokens: int) -> None:
         self.grants[job] = tokens
         self._work = self._work.with_chunk(job.position, tokens)
-        if tokens == job.remaining and not job.generated:
-            # Its first token leaves with this step, so further chunks must not make it late.
-            left = job.deadline - self._start
-            if self._cost.predict(self._work) <= left:
-                self._seconds = min(self._seconds, self._cost.safe(left))
 
     def _time_with(self, job: Job, tokens: int) -> float:
         return self._cost.predict(self._work.with_chunk(job.position, tokens))

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from itertools import accumulate
 from operator import mul
 
-from ..admission.memory import HISTORY
 from ..cost.model import CostModel, Work
+from ..cost.usage import HISTORY
 
 # One step in this many tries a longer draft than seems best, since traffic changes.
 _EXPLORE_EVERY = 32

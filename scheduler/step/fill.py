@@ -1,18 +1,18 @@
 """Give one step's room to the candidates, in order.
 
-A job with an obstacle of its own is passed over. Seats and memory are everyone's obstacle, so
-nobody is admitted past a job that waits for them.
+A job with an obstacle of its own is passed over. Seats are everyone's obstacle. Past a job that
+waits for memory go only those that will not delay it.
 """
 
-import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 
-from ..admission.reason import NO_ROOM, Reason
+from ..admission.reason import NO_MEMORY, NO_ROOM, Reason
 from ..admission.seats import Admission, Victims, cheapest_to_lose
 from ..admission.turns import Turns
 from ..job import Job
+from ..order.ranked import WINDOW
 from .chunks import Chunks, WholePrompts
 
 
@@ -26,6 +26,7 @@ class Fill:
     passed: dict[Job, Reason] = field(default_factory=dict)
     loads: list[Job] = field(default_factory=list)
     never_fit: list[Job] = field(default_factory=list)
+    _stopped: tuple[Job, int] | None = None  # the last that found no room, and its blocks
     _without_encoder: list[Job] = field(default_factory=list)  # its cache has no room for them
 
     def run(self, candidates: Iterable[Job], refused: Collection[Job]) -> Reason:
@@ -36,16 +37,35 @@ class Fill:
         in_order = chain((job for job in candidates if job not in refused), refused)
         limit = next(filter(None, map(self._serve, in_order)), self.step.limit)
         if limit in NO_ROOM:
+            blocked = self._stopped
             # Those who are admitted go on, since only their end frees seats and memory.
             admitted = (*self.admission.prefilling, *self.admission.landed)
             for job in sorted(admitted, key=lambda job: job.background):
                 if self._serve(job):
                     break
+            if blocked and limit in NO_MEMORY:
+                self.passed[blocked[0]] = limit
+                limit = self._backfill(*blocked, islice(in_order, WINDOW)) or limit
         elif Reason.SEATS in self.passed.values() and not self.admission.prefilling:
             limit = Reason.SEATS
         if self._without_encoder and not self.admission.displaced:
             self._break_encoder_deadlock()
         return limit
+
+    def _backfill(self, blocked: Job, blocks: int, behind: Iterable[Job]) -> Reason | None:
+        """Serve those that fit in the memory that the blocked job will not need."""
+        admission, reason = self.admission, self.passed[blocked]
+        spare = admission.spare_beside(blocked, blocks)
+        for job in behind if spare > 0 else ():
+            if job.admitted or job in self.step.grants:
+                continue
+            if (size := admission.forecast.blocks_at_end(job)) > spare:
+                self.passed.setdefault(job, reason)
+            elif limit := self._serve(job):
+                return limit
+            else:
+                spare -= size
+        return None
 
     def _break_encoder_deadlock(self) -> None:
         """A chunk may need two images at once, so half-done prompts can wait on each other."""
@@ -77,7 +97,6 @@ class Fill:
     def _admit(self, job: Job) -> Reason | None:
         admission, view = self.admission, self.admission.view
         if (going := admission.slot_victims(job, self.step.grants)) is None:
-            self.turns.blocked(job, Reason.LORA_SLOTS, self.now)
             return self._pass(job, Reason.LORA_SLOTS)
         if job in admission.landed:
             # It holds memory, so to wait for another's turn could leave both waiting for ever.
@@ -96,7 +115,7 @@ class Fill:
             return self._serve(leader) or (self.step.limit if self.step.full else None)
         if job.loads is None and (job.remote or view.connector_works_ahead()):
             if (fetch := view.ask_connector(job)) is None:
-                return self._await_input(job)
+                return self._pass(job, Reason.INPUT)
             job.loads = fetch.in_background
         return self._start(job, admission.engine.blocks_for(job.prefill) - shared_blocks, going)
 
@@ -107,12 +126,13 @@ class Fill:
             return Reason.SEATS
         in_hand = len(admission.loading) + len(admission.landed)
         if job.loads and not view.takes_load(in_hand, len(self.loads)):
-            return self._await_input(job)
+            return self._pass(job, Reason.INPUT)
         victims: Victims | None = going
         if obstacle := admission.obstacle(job, blocks):
             victims = admission.victims(job, blocks, self.step.grants, going)
         if victims is None:
             admission.clear_the_idle(job, self.step.grants)
+            self._stopped = job, blocks
             return obstacle
 
         if admission.engine.has_connector and not job.admitted:
@@ -120,7 +140,7 @@ class Fill:
             if not (job.loads or job.remote or self.step.offer(job)):
                 return self.step.limit
             if (fetch := view.ask_connector(job)) is None:
-                return self._await_input(job)
+                return self._pass(job, Reason.INPUT)
             if fetch.in_background != bool(job.loads):
                 job.loads = fetch.in_background
                 return self._start(job, blocks, going)
@@ -138,23 +158,20 @@ class Fill:
         self.passed[job] = reason
         return None
 
-    def _await_input(self, job: Job) -> Reason | None:
-        self.turns.discard(job)
-        return self._pass(job, Reason.INPUT)
-
     def _awaited(self, job: Job) -> tuple[Reason, Job] | None:
         """Another job whose turn it is at something that this one would use."""
         for reason, uses in (
             (Reason.LORA_SLOTS, job.lora is not None),
             (Reason.ENCODER_CACHE, self.admission.view.needs_encoder(job)),
         ):
-            if uses and (other := self.turns.ahead_of(job, reason, self.now)):
+            other = uses and self.turns.ahead_of(job, reason, self.now)
+            if other and self.passed.get(other) is not Reason.INPUT:
                 return reason, other
         return None
 
     def _grant(self, job: Job) -> Reason | None:
         step, view, order = self.step, self.admission.view, self.admission.order
-        if (job.late or job.deadline == math.inf) and not order.outranks_some(job):
+        if not order.outranks_some(job):
             step.slow_down(job)
         if not (offered := step.offer(job)):
             return step.limit
@@ -171,5 +188,4 @@ class Fill:
         else:
             self.passed[job] = Reason.ENCODER_CACHE
             self._without_encoder.append(job)
-            self.turns.blocked(job, Reason.ENCODER_CACHE, self.now)
         return None

@@ -4,8 +4,6 @@ A decode step is bound by reading the weights, so some prefill rides on it for f
 must wait for memory anyway, small chunks on every step beat one large chunk and then idle padding.
 """
 
-from .efficiency import NextStep
-
 # The factors for a step that waited for memory, and for one that did not. They balance where one
 # step in six waits.
 _SLOW_DOWN, _SPEED_UP = 0.9, 1.02
@@ -13,15 +11,13 @@ _SLOW_DOWN, _SPEED_UP = 0.9, 1.02
 
 class Pace:
     def __init__(self, most: int) -> None:
-        self._most = most
-        self._tokens = float(most)
+        self.tokens = self._most = float(most)  # of prefill, for the next step
 
-    def tokens(self, step: NextStep, waited_for_memory: bool) -> int:
-        """The prefill for the next step."""
-        least = step.cheap_chunk if waited_for_memory else 0
-        factor = _SLOW_DOWN if waited_for_memory else _SPEED_UP
-        self._tokens = min(self._most, max(least, self._tokens * factor))
-        return int(self._tokens)
+    def waited_for_memory(self, least: int) -> None:
+        self.tokens = min(self._most, max(least, self.tokens * _SLOW_DOWN))
+
+    def had_memory(self) -> None:
+        self.tokens = min(self._most, self.tokens * _SPEED_UP)
 
     def reset(self) -> None:
-        self._tokens = self._most
+        self.tokens = self._most

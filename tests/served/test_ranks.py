@@ -60,7 +60,7 @@ def server(tmp_path_factory):
 
 def test_either_rank_serves_while_the_other_is_idle(server):
     assert all(server.completes(rank, tokens=n) for n in (40, 1, 2, 17) for rank in (0, 1))
-    assert server.log.read_text().count("The 2 ranks share one bank of slack") == 2
+    assert server.log.read_text().count("The 2 ranks price each step together") == 2
 
 
 def test_a_rank_learns_from_the_others_prefill(server):

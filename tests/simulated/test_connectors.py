@@ -157,7 +157,7 @@ def test_idle_sessions_yield_what_a_request_needs_and_keep_their_history(seats, 
     replica = ours(f"--max-num-seqs {seats} --max-model-len 4096", slo=SLO)
     run = run_with(Features(blocks=blocks), trace(*rows), replica, extras)
     assert all(served(run)) and run.records[4].ttft < 0.2
-    assert sum(len(step.preempted) for step in run.steps) == 1
+    assert sum(len(step.preempted) for step in run.steps[: run.steps_of(4)[-1] + 1]) == 1
     assert [record.output_tokens for record in run.records] == [10] * 4 + [5]
 
 

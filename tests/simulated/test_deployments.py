@@ -124,7 +124,7 @@ def test_a_backlog_of_remote_prompts_is_no_overload_while_the_bound_can_hold():
     run = Watched(synthetic(150, 3).at_rate(6), replica)
     with run.clock():
         while run.advance():
-            assert not run.scheduler.planner.demand.overloaded or run.now < 5
+            assert not run.scheduler.planner.bids.overloaded or run.now < 5
     assert all(record.outcome is Outcome.COMPLETED for record in run.records)
     assert any(record.ttft > 2 for record in run.records)
 

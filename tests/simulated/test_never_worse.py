@@ -51,18 +51,10 @@ def test_hard_devices(device, rate, tpot):
     assert worst_wait(run.records) < 20
 
 
-def losing(*case, reason):
-    return pytest.param(*case, marks=pytest.mark.xfail(strict=True, reason=reason))
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("device", "rate", "tpot"),
-    [
-        ("eager", 6, 50),
-        losing("experts", 3, 45, reason="46% are within target, against 56%"),
-        losing("noisy", 6, 50, reason="91% are within target, against 95%"),
-    ],
+    [("eager", 6, 50), ("experts", 3, 45), ("noisy", 6, 50)],
 )
 def test_hard_devices_against_vllm_at_its_best(device, rate, tpot):
     workload, target = synthetic(120, 3).at_rate(rate), Target(2, tpot / 1000)
@@ -78,15 +70,12 @@ def test_hard_devices_against_vllm_at_its_best(device, rate, tpot):
     assert attainment(watch(workload, replica).result, target) >= best - 0.02
 
 
-@pytest.mark.parametrize(
-    "wait", [1, losing(0.75, reason="they wait 0.86 s for an efficient chunk")]
-)
-def test_small_prompts_share_the_fixed_cost_of_an_eager_step(wait):
+def test_small_prompts_share_the_fixed_cost_of_an_eager_step():
     rows = [*WARM_UP, *[(6, 50, 300)] * 30, *((8 + i / 8, 100, 2) for i in range(24))]
     run = watch(trace(*rows), on("eager", ours(slo=SLO | {"tpot_ms": 100})))
     small = run.records[-24:]
     assert len({record.chunks[0] for record in small}) <= 8
-    assert worst_wait(small) < wait
+    assert worst_wait(small) < 0.75
 
 
 def test_waiting_for_more_prompts_leaves_time_for_the_step_itself():

@@ -32,7 +32,7 @@ def after_warm_up(replica, *rows, **labels):
 
 @pytest.mark.each_vllm
 @pytest.mark.parametrize("overlap", OVERLAP)
-def test_a_prompt_keeps_to_the_bank_of_another_ranks_decode(overlap):
+def test_a_prompt_keeps_to_the_slack_of_another_ranks_decode(overlap):
     rows = (0, 100, 30), (0.2, 24_000, 2)
     decoding, _ = after_warm_up(stock(overlap), *rows)
     assert decoding.tpot > TARGET.tpot
@@ -59,7 +59,9 @@ def test_ranks_prefill_in_the_same_steps_and_meet_targets_that_vllm_misses():
     assert len(set(steps)) < 0.6 * len(steps)
 
 
-TOO_MANY_STEPS = pytest.mark.xfail(strict=True, reason="7: the first prompts after a lull go alone")
+TOO_MANY_STEPS = pytest.mark.xfail(
+    strict=True, reason="7: longer waits would cost the prompts more than they save the decodes"
+)
 
 
 @pytest.mark.parametrize("steps", [8, pytest.param(5, marks=TOO_MANY_STEPS)])

@@ -64,17 +64,13 @@ def test_no_order_starves_a_long_prompt_under_endless_short_ones(keys):
     assert long.token_times[0] < 45
 
 
-def test_late_requests_get_their_share_of_prefill():
-    rows = [(0, 20_000, 1)] * 8 + [(1 + i / 30, 500, 1) for i in range(900)]
-    for share in (0.1, 0.4):
-        run = watch(
-            trace(*rows), ours(slo=SLO | {"max_ttft_ms": 1e6}, overload={"late_share": share})
-        )
-        busy = [
-            (r, sum(end - start for start, end in r.chunks if 5 < start < 30)) for r in run.records
-        ]
-        late = sum(seconds for record, seconds in busy[:8])
-        assert share * 0.9 < late / 25 < share + 0.2
+@pytest.mark.parametrize("share", [0.1, 0.4])
+def test_in_overload_late_requests_get_their_share_of_prefill(share):
+    rows = [(0, 20_000, 1)] * 30 + [(1 + i / 30, 500, 1) for i in range(900)]
+    run = watch(trace(*rows), ours(slo=SLO, overload={"late_share": share}))
+    chunks = [chunk for record in run.records[:30] for chunk in record.chunks]
+    late = sum(end - start for start, end in chunks if 5 < start < 30)
+    assert share * 0.9 < late / 25 < share + 0.2
 
 
 def test_decodes_keep_their_pace_through_a_long_prefill():
@@ -84,11 +80,9 @@ def test_decodes_keep_their_pace_through_a_long_prefill():
     assert max(behind) < 0.005
 
 
-@pytest.mark.parametrize(("prompt", "hurried"), [(6000, False), (15_000, True)])
-def test_banked_time_is_spent_on_larger_chunks_only_for_a_prompt_in_a_hurry(prompt, hurried):
-    run = watch(trace(*WARM_UP, (6, 100, 300), (8, prompt, 1)), ours(slo=SLO))
-    longest_gap = max(np.diff(run.records[-2].token_times))
-    assert longest_gap > 0.1 if hurried else longest_gap < 0.05
+def test_the_slack_of_an_answer_that_is_ahead_is_spent_on_larger_chunks():
+    run = watch(trace(*WARM_UP, (6, 100, 300), (8, 15_000, 1)), ours(slo=SLO))
+    assert max(np.diff(run.records[-2].token_times)) > 0.1
     assert all(record.meets(TARGET) for record in run.records[-2:])
 
 
@@ -118,7 +112,7 @@ def test_a_request_brings_its_own_targets():
     plain, tight = (watch(trace(*rows), ours(slo=SLO), on_request=f) for f in (id, tighten))
     assert tight.records[10].tpot <= 0.03 < plain.records[10].tpot
     assert tight.records[12].token_times[0] < tight.records[11].token_times[0]
-    assert plain.records[12].token_times[0] > plain.records[11].token_times[0]
+    assert tight.records[12].ttft < 0.8 * plain.records[12].ttft
 
 
 def test_a_target_that_the_device_cannot_meet_still_batches():

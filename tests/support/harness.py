@@ -119,7 +119,7 @@ class Watched(Simulation):
         assert not (policy._loading or policy.landed or policy.sessions or scheduler._last_turns)
         assert not (scheduler._misses or scheduler._declined_loads)
         assert not (policy._order or policy.quotas._taken or policy.quotas._held)
-        assert not (policy._present or policy._lateness._jobs or policy._turns._next)
+        assert not (policy._present or policy._by_bound or policy._turns._next)
         assert not any(getattr(scheduler.encoder_cache_manager, "cached", {}).values())
 
 

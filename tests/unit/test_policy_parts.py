@@ -1,22 +1,15 @@
 """The policy's parts, on plain data."""
 
-import math
 import random
-from itertools import combinations
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from ascend_serving.scheduler.admission.memory import OutputLengths
 from ascend_serving.scheduler.cost.model import CostModel, Work
-from ascend_serving.scheduler.job import Job, Target
-from ascend_serving.scheduler.order.base import StepForecast
-from ascend_serving.scheduler.order.deadline import MostDeadlines
-from ascend_serving.scheduler.step.budget import Allowance
+from ascend_serving.scheduler.job import Job
+from ascend_serving.scheduler.step.bids import Bids
 from ascend_serving.scheduler.step.chunks import Chunks
-from ascend_serving.scheduler.step.efficiency import NextStep
-from ascend_serving.scheduler.step.slack import TPOT_AIM, next_token_due
+from ascend_serving.scheduler.step.offers import NextStep
 
 
 def device(work, tile=128):
@@ -50,7 +43,7 @@ def test_the_cost_is_learned():
 @pytest.mark.parametrize("tile", [128, 320, 512])
 def test_a_chunk_ends_where_the_cost_steps_up(tile):
     model = trained(lambda work: device(work, tile))
-    step = Chunks(NextStep(model, Work(), 8192, 16), start=0, allowance=Allowance(0.068), pace=8192)
+    step = Chunks(NextStep(model, Work(), 8192, 16), Bids(model, 0), seconds=0.065, pace=8192)
     assert step.offer(Job("", 0, 5000, None)) == {128: 768, 320: 640, 512: 512}[tile]
 
 
@@ -120,64 +113,6 @@ def test_graph_steps_are_padded_and_learned_apart_from_eager_ones():
         assert model.predict(Work(batch)) == pytest.approx(cost(batch), rel=0.05)
 
 
-def decoding(first, generated, tpot=0.05):
-    job = Job("", 0, 1, None, Target(20, tpot), first_token_at=first, generated=generated)
-    job.fallback = Target(20, 0.05)
-    job.deadline = 20
-    return job
-
-
-def due(*jobs, now=10, own_targets=True):
-    return next_token_due(jobs, now, 0.01, 0.24, own_targets, TPOT_AIM, repaid_by=0)
-
-
-def test_the_request_with_least_in_the_bank_sets_the_limit():
-    assert due(decoding(9, 100), decoding(10, 2)) == pytest.approx(10 + 0.1 * TPOT_AIM)
-
-
-@pytest.mark.parametrize(("max_tokens", "last"), [(None, 20), (500, 20), (12, 12)])
-@pytest.mark.parametrize("generated", [1, 5, 11])
-def test_plain_steps_repay_a_loan_by_the_end_of_a_short_answer(generated, max_tokens, last):
-    job = decoding(10, generated)
-    job.max_tokens = max_tokens
-    next_token = next_token_due([job], 10, 0.01, 0.24, True, 1, repaid_by=20)
-    assert next_token + (last - generated - 1) * 0.01 == pytest.approx(10 + (last - 1) * 0.05)
-
-
-def test_only_a_target_that_can_still_be_met_binds():
-    assert due(decoding(9, 10)) < 10
-    assert due(decoding(5, 10)) == due(decoding(21, 1), now=21) == math.inf
-
-
-def test_a_lost_target_of_its_own_falls_back_to_the_tenants():
-    tenants = pytest.approx(10 + 0.05 * TPOT_AIM)
-    assert due(decoding(10, 1, tpot=0.02)) == pytest.approx(10 + 0.02 * TPOT_AIM)
-    assert due(decoding(10, 1, tpot=0.02), own_targets=False) == tenants
-    assert due(decoding(10, 1, tpot=0.001)) == tenants
-
-
-@given(st.lists(st.tuples(st.integers(1, 20), st.integers(1, 60)), min_size=1, max_size=7))
-def test_deadline_order_meets_as_many_deadlines_as_any_order(rows):
-    def met(jobs):
-        end = count = 0
-        for job in jobs:
-            end += job.prefill
-            count += end <= job.deadline
-        return count
-
-    jobs = [Job(str(i), 0, size, None, deadline=due) for i, (size, due) in enumerate(rows)]
-    for job in jobs:
-        job.fallback = Target(ttft=job.deadline)
-    order = MostDeadlines()
-    for job in jobs:
-        order.put(job)
-    chosen = list(order.candidates(StepForecast(0, lambda _, tokens: tokens, 1, 0)))
-    by_deadline = sorted(jobs, key=lambda job: job.deadline)
-    best = max(met(subset) for n in range(len(jobs) + 1) for subset in combinations(by_deadline, n))
-    assert sorted(job.id for job in chosen) == [job.id for job in jobs]
-    assert met(chosen) == best
-
-
 def test_the_first_few_short_answers_do_not_shrink_the_estimate():
     lengths = OutputLengths()
     for length in (3, 5, 8, 13):
@@ -193,7 +128,8 @@ def test_the_prefill_that_rides_for_free_is_learned():
     for work, noise in steps(200):
         decodes = Work(work.decodes, context=work.context)
         model.observe(decodes, floored(decodes) * noise)
-    assert 200 < NextStep(model, Work(decodes=20, context=30_000), 8192, 16).cheap_chunk < 330
+    step = NextStep(model, Work(decodes=20, context=30_000), 8192, 16)
+    assert step.time(200) < 1.1 * step.plain < step.time(400)
 
 
 def test_output_lengths_are_learned():
@@ -208,7 +144,30 @@ def test_the_floor_of_an_eager_step_is_learned():
     def eager(work):
         return max(0.08, device(work))
 
-    assert worst_error(trained(eager), eager) < 0.15
+    model = trained(eager)
+    assert worst_error(model, eager) < 0.05
+    assert model.floor == pytest.approx(0.08, rel=0.03)
+
+
+def test_steps_at_the_floor_do_not_hide_what_a_token_costs():
+    """Nine steps in ten end at the floor, and decodes grow and shrink in between."""
+
+    def eager(work):
+        return max(0.185 * bool(work.prefill), 0.023 + 42e-6 * work.tokens + 25e-9 * work.context)
+
+    model, rng = CostModel(), random.Random(0)
+    for index in range(6000):
+        batch = 20 + abs(index % 1400 - 700) // 8
+        work = Work(batch, context=1300 * batch)
+        if index % 10 == 0:
+            for _ in range(rng.randint(1, 3) if index % 100 else rng.randint(5, 8)):
+                work = work.with_chunk(0, rng.randint(600, 1200))
+        model.observe(work, eager(work) * rng.gauss(1, 0.03))
+    assert model.prefill_time(0, 900) == pytest.approx(900 * 42e-6, rel=0.1)
+    work = Work(90, context=117_000)
+    for _ in range(8):
+        work = work.with_chunk(0, 900)
+        assert model.predict(work) == pytest.approx(eager(work), rel=0.04)
 
 
 def test_a_long_run_of_one_size_does_not_erase_the_others():

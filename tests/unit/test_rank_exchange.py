@@ -1,6 +1,5 @@
 """The end of vLLM's own turn, on two threads that share a real process group."""
 
-import math
 import random
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -14,18 +13,18 @@ from vllm.distributed.utils import init_gloo_process_group
 from ascend_serving.engine.compat.ranks import END_OF_TURN, sync_interval
 from ascend_serving.engine.ranks import exchange
 from ascend_serving.scheduler.cost.model import Work
-from ascend_serving.scheduler.ranks.policy import RankPolicy
-from ascend_serving.scheduler.ranks.report import Prompts, Report, Timing, agree
-from ascend_serving.scheduler.step.budget import Need
+from ascend_serving.scheduler.ranks.policy import RankPolicy, Report
+from ascend_serving.scheduler.ranks.timeline import Timing
+from ascend_serving.scheduler.step.charges import merged
+from ascend_serving.scheduler.step.choice import Offer, Quote
+from ascend_serving.scheduler.step.offers import STEP_SIZES
 
 pytestmark = pytest.mark.each_vllm
 TURNS = 70
+OFFERS = (Offer(0.1, 0.2, 0.3, 0.4),) * (len(STEP_SIZES) + 1)
+RISKS = max((tuple(merged([(-0.3, 0.1, 1.0)] * count, 1)) for count in range(200)), key=len)
 LARGEST = Report(
-    Timing(Work(*[1 << 40] * len(Work())), 0.1, 0.2, 1),
-    Need(-0.3),
-    Prompts(1e6, 0.4, 0.5),
-    True,
-    True,
+    Timing(Work(*[1 << 40] * len(Work())), 0.2, 1), Quote(OFFERS, RISKS, 1 << 40), True, True
 )
 
 
@@ -136,17 +135,3 @@ def test_a_rank_that_has_gone_is_an_error_in_the_next_turn(engines):
     del engines[1].dp_group
     with pytest.raises(RuntimeError, match=r"closed|reset"):
         END_OF_TURN.get()(engines[0], True)
-
-
-def test_the_bank_allows_for_the_slowest_ranks_step_in_flight():
-    decoding = Report(Timing(in_flight=0.04), Need(bank=0.3, decoding=True))
-    prefilling = Report(Timing(in_flight=0.2), Need(least=0.15), Prompts(900))
-    waiting_for_more = Report(need=Need(least=math.inf), prompts=Prompts(20))
-    need = agree([decoding, prefilling, waiting_for_more, Report()]).need
-    assert (need.bank, need.least, need.decoding) == (pytest.approx(0.14), 0.15, True)
-
-
-def test_a_debt_is_paid_when_most_busy_ranks_are_owed():
-    owed, decoding = Report(need=Need(paying=True), prompts=Prompts(1)), Need(decoding=True)
-    assert agree([owed, Report(), Report()]).need.paying
-    assert not agree([owed, Report(need=decoding), Report(need=decoding)]).need.paying

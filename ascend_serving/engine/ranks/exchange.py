@@ -17,16 +17,13 @@ import torch
 from vllm.logger import init_logger
 
 from ascend_serving.engine.compat import ranks
-from ascend_serving.scheduler.ranks.policy import RankPolicy
-from ascend_serving.scheduler.ranks.report import Report
+from ascend_serving.scheduler.ranks.policy import RankPolicy, Report
 
 logger = init_logger("vllm.ascend_serving")
-_REPORT_BYTES = 256
+_REPORT_BYTES = 2048
 # Ranks whose reports have different fields sign different rolls.
 _ROLL = f"ascend_serving/{Report()!r}"
-_ALONE = (
-    "Each rank keeps its own bank of slack, since %s. To have them prefill in the same steps, %s."
-)
+_ALONE = "Each rank prices its steps alone, since %s. To have them prefill in the same steps, %s."
 
 
 class Exchange:
@@ -73,7 +70,7 @@ class Exchange:
         signed, size = self._store.add(_ROLL, 0), self._core.dp_group.size()
         if signed == size:
             logger.info(
-                "The %d ranks share one bank of slack, and prefill in the same steps.", size
+                "The %d ranks price each step together, and prefill in the same steps.", size
             )
         else:
             why = f"only {signed} of the {size} run this version of our scheduler with chunking"
@@ -82,11 +79,13 @@ class Exchange:
 
     def _gather(self, report: Report) -> list[Report]:
         group, packed = self._core.dp_group, msgspec.msgpack.encode(report)
-        # The first byte is the length.
-        own = bytearray([len(packed)]) + packed.ljust(_REPORT_BYTES - 1)
+        own = bytearray(len(packed).to_bytes(2, "big") + packed.ljust(_REPORT_BYTES - 2))
         rows = torch.empty(group.size(), _REPORT_BYTES, dtype=torch.uint8, device="cpu")
         torch.distributed.all_gather(list(rows), torch.frombuffer(own, dtype=torch.uint8), group)
-        return [self._decoder.decode(row[1 : 1 + int(row[0])].data) for row in rows.numpy()]
+        return [
+            self._decoder.decode(row[2 : 2 + int.from_bytes(row[:2], "big")].data)
+            for row in rows.numpy()
+        ]
 
 
 def _start(core: Any) -> Callable[[], None]:

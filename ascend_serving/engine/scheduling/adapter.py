@@ -123,6 +123,7 @@ class AscendScheduler(HookedScheduler):
         # Under `--prefill-schedule-interval`, all ranks prefill in the same steps.
         defers = self.defers_prefill(*args, **kwargs)
         stands_still = self.pause_state == PauseState.PAUSED_ALL or self.awaits_displaced_blocks()
+        self.planner.step_due(now)
         plan = self.planner.plan(now, prefill=not (defers or stands_still))
         self._make_room(plan, now)
         if self.awaits_displaced_blocks():  # a grant would be refused, and the room go to others
@@ -135,7 +136,7 @@ class AscendScheduler(HookedScheduler):
             scheduled[job] = tokens
             if not job.admitted:
                 self.cache.wants(request_id, [])
-        self.planner.started(scheduled, now)
+        self.planner.started(plan, scheduled, now)
         if not defers:
             self.lift_cadence(output.total_num_scheduled_tokens >= self.max_num_scheduled_tokens)
         return output

@@ -52,7 +52,7 @@ def describe(scheduler: Any, tenant: str | None = None, request_id: str = "") ->
         "running": len(scheduler.running),
         "waiting": waiting | {"input": waiting.get("input", 0) + not_ready},
         "limit": policy.limit.value if policy.waiting else None,
-        "overloaded": policy.demand.overloaded,
+        "overloaded": policy.bids.overloaded,
         "queued_tokens": policy.backlog.tokens,
         "rejected": dict(scheduler.rejected),
         "kv_usage": scheduler.kv_cache_manager.usage,
