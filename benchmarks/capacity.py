@@ -22,25 +22,25 @@ from ascend_serving.scheduler.job import Target
 from ascend_serving.simulation.coasting import Coasting
 from benchmarks import devices
 from benchmarks.kept import kept
-from benchmarks.workloads import AGENT_CONTEXT, Workload, load, read_once, say
+from benchmarks.workloads import ROOM, Workload, load, load_agents, say
 
 QUICK = "conv-32b,code-32b"
 MEANS = {
     "with a fixed cost for prefill": ("conv-32b", "code-32b", "conv-experts"),
+    "agents with room": ("agents-room", "agents-dense"),
     "with none": ("conv", "code", "mooncake"),
 }
-_ROOM = 8  # times the cache
 _MORE_USERS = 1.5
 
 
 def workloads(folder: Path, skip: int) -> dict[str, Workload]:
     """The slowest first, so that the cores end together."""
     conv, code, mooncake = (load(folder, name, skip) for name in ("conv", "code", "mooncake"))
-    trace, flags = read_once(folder / "agents"), ("--max-model-len", str(AGENT_CONTEXT))
-    agents = Workload("", trace, devices.EXPERTS_ON_TWO, Target(5, 0.08), True, flags)
+    agents = load_agents(folder)
     on_ranks = partial(replace, profile=devices.FOUR_RANKS, target=Target(3, 0.07))
     found = {
-        "agents-room": agents.with_cache(_ROOM),
+        "agents-room": agents.with_cache(ROOM),
+        "agents-dense": replace(agents, profile=devices.DENSE_32B).with_cache(ROOM),
         "agents": agents,
         "conv-ranks": on_ranks(conv),
         "code-ranks": on_ranks(code),

@@ -21,8 +21,10 @@ from ascend_serving.scheduler.cost.model import Work
 from ascend_serving.scheduler.job import Target
 from ascend_serving.simulation.loop import Simulation
 from ascend_serving.traces.trace import Trace
-from benchmarks.devices import changed, hard_devices
-from benchmarks.workloads import Figures, Workload, load
+from benchmarks.devices import DENSE_32B, EXPERTS_ON_TWO, changed, hard_devices
+from benchmarks.workloads import ROOM, Figures, Workload, load, load_agents
+
+_CLOSED_EVERY = 7  # of the random draws, one is a closed loop of agents
 
 
 def made_up(count: int, prompt: int, output: int, seed: int = 0, burst: float = 1.0) -> Trace:
@@ -51,13 +53,14 @@ class Condition:
                 request.sampling_params.extra_args |= asks if number % 20 == 7 else {}
                 return request
 
-        trace = self.work.trace.at_rate(self.rate)
-        run = Asking(trace, self.work.ours(**self.options)).run()
+        run = Asking(self.work.clients(self.rate), self.work.ours(**self.options)).run()
         return Figures.of(run, self.work.target)
 
     def judge(self) -> tuple[str, list[str]]:
         ours, work = self.ours(), self.work
-        likely = work.sizing.tuner.starts(work.trace, work.target.tpot, work.target.ttft)
+        likely = work.sizing.tuner.starts(
+            work.sizing.traffic.trace, work.target.tpot, work.target.ttft
+        )
         lines = [*likely, {BUDGET: 512}, {BUDGET: 2048}]
         stock = [work.stock_report(line, self.rate) for line in lines]
         assert all(each.completed == each.requests for each in (ours, *stock))
@@ -93,6 +96,8 @@ def hard_conditions(folder: Path, kernels: Path | None) -> Iterator[Condition]:
     yield Condition("eager", work("eager", 2, 0.05), 4)
     yield Condition("experts", work("experts", 2, 0.045), 3)
     yield Condition("noisy", work("noisy", 2, 0.05), 4.5)
+    on["noisier"] = changed(on["8B"], noise=0.25, stall_share=0.01, stall_ms=300)
+    yield Condition("noisier", work("noisier", 2, 0.05), 4.5)
     yield Condition("reasoning", work("small", 2, 0.04, made_up(200, 300, 2000)), 0.4)
     yield Condition("long prompts", work("8B", 6, 0.03, made_up(150, 13_000, 330)), 0.35)
     yield Condition("own targets", work("8B", 2, 0.05), 4.5, every_twentieth={"tpot_ms": 22})
@@ -121,7 +126,18 @@ def edge_conditions(folder: Path) -> Iterator[Condition]:
         yield Condition(name, replace(code, trace=trace, profile=on[device], target=target), rate)
 
 
+def random_agents(seed: int, folder: Path) -> Condition:
+    rng = random.Random(seed)
+    profile, users = rng.choice([EXPERTS_ON_TWO, DENSE_32B]), rng.randint(3, 34)
+    target = Target(rng.choice([3, 5, 10]), rng.choice([0.06, 0.08, 0.12]))
+    work = replace(load_agents(folder), profile=profile, target=target).with_cache(ROOM)
+    name = f"seed {seed}, {users} agents on {profile.name}, {target.ttft} s and {target.tpot} s"
+    return Condition(name, work, users)
+
+
 def random_condition(seed: int, folder: Path, kernels: Path | None) -> Condition:
+    if seed % _CLOSED_EVERY == _CLOSED_EVERY - 1:
+        return random_agents(seed, folder)
     rng = random.Random(seed)
     device, profile = rng.choice(list(hard_devices(kernels).items()))
     skip = rng.randrange(5000)

@@ -78,11 +78,8 @@ def gaps(work: Workload) -> None:
             say(work, f"itl_ms 50 at {factor}x vLLM's capacity: p99 gap {report.itl_ms.p99:.1f} ms")
 
 
-def host_seconds(replica: Replica, running: int, waiting: int) -> float:
-    """The median CPU time of `schedule` plus `update_from_output`, once the seats are full."""
-    count = running + waiting
-    trace = Trace(np.zeros(count), np.full(count, 128), np.full(count, 10_000))
-    simulation = Simulation(trace, replica)
+def timed_steps(simulation: Simulation, steps: float = math.inf) -> list[float]:
+    """The CPU time of `schedule` plus `update_from_output`, for each of the next steps."""
     scheduler, spent = simulation.schedulers[0], []
 
     def timed(method: Any) -> Any:
@@ -94,26 +91,36 @@ def host_seconds(replica: Replica, running: int, waiting: int) -> float:
 
         return call
 
+    scheduler.schedule = timed(scheduler.schedule)
+    scheduler.update_from_output = timed(scheduler.update_from_output)
     with simulation.clock():
-        while len(scheduler.running) < running:
+        while len(spent) < 2 * steps and simulation.advance():
+            pass
+    return list(map(sum, zip(spent[::2], spent[1::2], strict=False)))
+
+
+def with_full_seats(replica: Replica, waiting: int, running: int = 256) -> float:
+    count = running + waiting
+    trace = Trace(np.zeros(count), np.full(count, 128), np.full(count, 10_000))
+    simulation = Simulation(trace, replica)
+    with simulation.clock():
+        while len(simulation.schedulers[0].running) < running:
             simulation.advance()
-        scheduler.schedule = timed(scheduler.schedule)
-        scheduler.update_from_output = timed(scheduler.update_from_output)
-        for _ in range(150):
-            simulation.advance()
-    return statistics.median(map(sum, zip(spent[::2], spent[1::2], strict=False)))
+    return statistics.median(timed_steps(simulation, 150))
 
 
 def host(work: Workload) -> None:
     if work.name == "conv":
-        cases = [(work.vllm(2048), 0), (work.ours(), 0), (work.ours(), 1000), (work.ours(), 10_000)]
-        rounds = [[host_seconds(replica, 256, queue) for replica, queue in cases] for _ in range(5)]
-        stock, ours, some, many = map(min, zip(*rounds, strict=True))
+        cases = [(work.vllm(2048), 0), (work.ours(), 0), (work.ours(), 10_000)]
+        rounds = [[with_full_seats(replica, queue) for replica, queue in cases] for _ in range(3)]
+        stock, ours, many = map(min, zip(*rounds, strict=True))
         say(work, f"host time with 256 running: {ours / stock:.2f}x vLLM's {stock * 1e3:.2f} ms")
-        say(
-            work,
-            f"with 1,000 waiting: {some / stock:.2f}x; from there to 10,000: {many / some:.2f}x",
+        say(work, f"with 10,000 waiting too: {many / stock:.2f}x")
+        stock, ours = (
+            statistics.fmean(timed_steps(Simulation(work.trace.at_rate(math.inf), replica)))
+            for replica in (work.vllm(2048), work.ours())
         )
+        say(work, f"with the trace queued at once: {ours / stock:.2f}x vLLM's {stock * 1e3:.2f} ms")
 
 
 def slowdown(work: Workload) -> None:

@@ -24,13 +24,15 @@ from ascend_serving.planning.trial import Arrivals, Traffic, Users
 from ascend_serving.planning.tuner import BUDGET, Tuning
 from ascend_serving.profiles.profile import Profile
 from ascend_serving.scheduler.job import Target
+from ascend_serving.simulation.coasting import Coasting
 from ascend_serving.simulation.loop import Simulation
 from ascend_serving.simulation.replica import Replica, make_replica
+from ascend_serving.traces.clients import Clients, OpenLoop
 from ascend_serving.traces.formats.files import read_trace
 from ascend_serving.traces.run import Outcome, Run
 from ascend_serving.traces.sessions import Sessions, has_clock
 from ascend_serving.traces.trace import Trace
-from benchmarks.devices import FAST_8B, PLAIN_8B, changed
+from benchmarks.devices import EXPERTS_ON_TWO, FAST_8B, PLAIN_8B, changed
 from benchmarks.kept import kept
 
 NO_QUEUE_LIMITS = {"max_queued_requests": 10**9, "max_queued_tokens": 10**12, "max_wait_ms": 1e12}
@@ -39,7 +41,8 @@ WORKLOADS = {
     "code": ("azure2023_code.csv", 1500, PLAIN_8B, Target(3, 0.05), False),
     "mooncake": ("mooncake_conversation.jsonl", 400, FAST_8B, Target(5, 0.05), True),
 }
-AGENT_CONTEXT, _AGENT_TURNS = 128_000, 600
+_AGENT_CONTEXT, _AGENT_TURNS = 128_000, 600
+ROOM = 8  # times the cache, so that it holds every agent's session
 _parsed = functools.cache(lambda *line: parse_simulated_line(list(line)))
 read_once = functools.cache(read_trace)
 
@@ -102,7 +105,7 @@ class Workload:
             whole = Part(self.trace.scaled(1, not costs.remote_answers), 0, 1)
             traffic: Traffic = Arrivals(Sample(whole, whole), costs)
         else:
-            traffic = Users(Sessions.of(self.trace, AGENT_CONTEXT), costs, _AGENT_TURNS)
+            traffic = Users(Sessions.of(self.trace, _AGENT_CONTEXT), costs, _AGENT_TURNS)
         return Sizing(traffic, line, make_replica(line, profile), self.share, 0, self._progress)
 
     def _progress(self, text: str) -> None:
@@ -111,9 +114,14 @@ class Workload:
     def baseline(self) -> Capacity | None:
         return kept((self.inputs, self.sizing.goal), self.sizing.vllm)
 
+    def clients(self, rate: float) -> Clients:
+        """One pass, from an empty queue. For sessions, the rate is a number of users."""
+        if has_clock(self.trace):
+            return OpenLoop(self.trace.at_rate(rate))
+        return self.sizing.traffic.clients(rate, 0)
+
     def run(self, replica: Replica, rate: float) -> Run:
-        """One pass, from an empty queue."""
-        return Simulation(self.trace.at_rate(rate), replica).run()
+        return Simulation(self.clients(rate), replica).run()
 
     def report(self, replica: Replica, rate: float) -> Figures:
         return Figures.of(self.run(replica, rate), self.target)
@@ -122,7 +130,10 @@ class Workload:
         """A number is a budget."""
         line = {BUDGET: tuning} if isinstance(tuning, int) else tuning
         replica = self.sizing.tuner.replica(line)
-        return kept((self.inputs, line, rate), lambda: self.report(replica, rate))
+        return kept(
+            (self.inputs, line, rate),
+            lambda: Figures.of(Coasting(self.clients(rate), replica).run(), self.target),
+        )
 
     @functools.cached_property
     def inputs(self) -> str:
@@ -142,3 +153,8 @@ def load(folder: Path, name: str, skip: int = 0, count: int | None = None) -> Wo
     file, usual, *rest = WORKLOADS[name]
     # Mooncake logs about every 3 s. Left in clumps, vLLM reaches 90% at no rate at all.
     return Workload(name, read_once(folder / file).window(skip, count or usual).spread(), *rest)
+
+
+def load_agents(folder: Path) -> Workload:
+    trace, flags = read_once(folder / "agents"), ("--max-model-len", str(_AGENT_CONTEXT))
+    return Workload("agents", trace, EXPERTS_ON_TWO, Target(5, 0.08), True, flags)

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..job import NO_TARGET
-from ..policy import Policy, Situation
+from ..planner import Situation
+from ..policy import Policy
 from ..step.choice import Quote, best_length
 from ..step.chunks import HOLD
 from .timeline import SharedTimeline, Timing

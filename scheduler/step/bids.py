@@ -13,17 +13,17 @@ from ..order.ranked import RankedQueue
 
 # Plans aim at this part of a time limit. The rest is for what the estimates miss.
 AIM = 0.95
-# A prompt at its deadline bids this part of a miss at least. In a crowd, to serve it only makes
-# another one late.
-_IN_A_CROWD = 0.15
-_ALONE = 0.45
-# Without this, a small prompt that has just come would wait behind a large one.
+# At its deadline a prompt bids the first, and its part of the second. That is under one miss,
+# because to serve one prompt of a crowd makes another late.
+_AT_THE_DEADLINE, _SHARED_BY_ALL = 0.15, 0.45
+# The part of a bid that grows from the start, or a small new prompt would wait behind a large one.
 _FOR_WAITING = 0.1
 # A prompt counts on getting this part of the device while its deadline nears.
 _DEVICE_SHARE = 1 / 3
 # The missed targets that one `ttft_ms` of prefill is worth, well before `max_ttft_ms`.
 _LATENESS = 0.35
-# The same, once prompts have been denied as much time as a whole request is allowed.
+# The same, once prompts have been denied as much time as a request is allowed. It grows with the
+# square, so it matters only where `tpot_ms` leaves almost no time for prefill.
 _WITHHELD = 170.0
 # In overload, a wait may be this many times what it would be in arrival order.
 _OVERLOAD_STRETCH = 1.6
@@ -74,8 +74,8 @@ class Bids:
         return not job.generated and self.start + self.alone(job) > job.deadline
 
     def deadlines(self, job: Job) -> list[float]:
-        """Those for its first token that it could still meet, the nearest first."""
-        soonest = self.start + self.alone(job) - job.arrival
+        """Those for its first token that it could surely meet, the nearest first."""
+        soonest = self.start + self.cost.at_worst(self.alone(job)) - job.arrival
         return [job.arrival + ttft for ttft in job.ttfts if soonest < ttft and not job.generated]
 
     def _for_deadline(self, job: Job) -> float:
@@ -85,8 +85,9 @@ class Bids:
         age, alone = self.start - job.arrival, self.alone(job)
         for ttft in job.ttfts:
             if age + alone < ttft:
+                most = _AT_THE_DEADLINE + _SHARED_BY_ALL / self.waiting
                 used = min(1.0, (age + alone / _DEVICE_SHARE) / ttft)
-                return (_IN_A_CROWD + _ALONE / self.waiting) * (used**3 + _FOR_WAITING * used)
+                return most * (used**3 + _FOR_WAITING * used)
         return 0.0
 
     def weigh_queue(
@@ -111,7 +112,6 @@ class Bids:
         stretched = _OVERLOAD_STRETCH * in_arrival_order
         jobs = [job for job in jobs if job.urgency == top]
         self.overloaded = stretched > jobs[0].fallback.max_ttft
-
         self.late_first = self.overloaded and usage.owed_to_late > 0
 
         prices, ahead = [], 0.0

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .charges import Risk, expected_misses, merged
 
-_LATENCY = 0.4
+_LATENCY = 0.4  # the misses that it is worth to delay a request by all the time that it is allowed
 
 
 class Offer(NamedTuple):
@@ -27,8 +27,8 @@ class Quote(NamedTuple):
     decodes: float = 0
     plain: float = 0.0  # the time of a step with no prefill
     longest: float = math.inf
-    latency_price: float = 0.0  # of one second of one request
-    background: bool = False  # its offers are
+    allowed: float = math.inf  # the time that a request's targets give it
+    background: bool = False  # whether the offers are for background work
 
 
 def best_length(quotes: Sequence[Quote], margin: float) -> float:
@@ -38,7 +38,7 @@ def best_length(quotes: Sequence[Quote], margin: float) -> float:
     if not (lengths := _lengths(asking, min(quote.longest for quote in quotes))):
         return 0.0
     plain, decodes = max(q.plain for q in quotes), sum(q.decodes for q in quotes)
-    price = max(quote.latency_price for quote in quotes)
+    price = _LATENCY / min(quote.allowed for quote in quotes)
     risks = merged([risk for quote in quotes for risk in quote.risks], margin * lengths[-1])
     at_risk_anyway = expected_misses(risks, margin * plain)
 
@@ -49,7 +49,7 @@ def best_length(quotes: Sequence[Quote], margin: float) -> float:
         # Every decode pays a step's fixed cost. Prompts wait as long in all, so as to share it.
         fixed_cost = seconds - plain - sum(offer.prefill for offer in taken) / len(quotes)
         latency = max(0.0, decodes * fixed_cost - sum(offer.waited for offer in taken))
-        return bids - charges - _LATENCY * price * latency
+        return bids - charges - price * latency
 
     best = max(lengths, key=value)
     return best if not decodes or value(best) > 0 else 0.0

@@ -178,3 +178,32 @@ def test_a_free_seat_is_refilled_at_once_unless_batches_are_static(static, round
     replica = (stock if static else ours)("--max-num-seqs 3 --no-async-scheduling")
     run = watch(trace((0, 1, 2), (0, 1, 5), (0, 1, 3), (0.02, 1, 1)), replica, static=static)
     assert run.steps_of(3) == [round_ - 1]
+
+
+@pytest.mark.parametrize("keys", [{}, {"slo": SLO}], ids=str)
+def test_small_prompts_fill_in_while_a_large_one_waits_for_memory_and_it_keeps_its_turn(keys):
+    rows = [*((0, 22_000, 500 + 150 * n) for n in range(3)), (9, 100_000, 2)]
+    chats = [(9.5 + n / 2, 300, 100) for n in range(60)]
+    replica = ours("--max-model-len 131072", kv_tokens=140_000, **keys)
+    alone, run = (watch(trace(*rows, *more), replica) for more in ([], chats))
+    large = run.records[3]
+    before = [chat for chat in run.records[4:] if chat.arrival < large.chunks[0][0] - 2]
+    assert len(before) > 10 and all(chat.ttft < 2 for chat in before)
+    # The chats make each step a little longer, so compare how far the earlier answers have got.
+    assert ended_before(run, large) == ended_before(alone, alone.records[3]) == 2
+
+
+def ended_before(run, record):
+    return sum(other.token_times[-1] <= record.chunks[0][0] for other in run.records[:3])
+
+
+@pytest.mark.parametrize("policy", ["fcfs", "priority", "wfq"])
+def test_asking_for_a_plan_changes_nothing(policy):
+    workload = synthetic(40, 4).scaled(1, 0.2).at_rate(30).mixed("tenant", {"a": 1, "b": 2}, 0)
+    tenants = {"a": {"max_running": 3}, "b": {"priority": 1} if policy == "priority" else {}}
+    replica = ours(kv_tokens=12_000, slo=SLO, policy=policy, tenants=tenants)
+    asked = Watched(workload, replica)
+    with asked.clock():
+        while asked.advance():
+            asked.scheduler.planner.plan(asked.now + 40)
+    assert asked.steps == watch(workload, replica).steps

@@ -5,6 +5,7 @@ python -m tests.support.against_vllm FIRST_SEED COUNT [BASE]
 BASE is one of vllm-ascend's schedulers, which both then run on. It needs scripts/test-npu-stack.
 """
 
+import gc
 import os
 import random
 import sys
@@ -245,6 +246,7 @@ if __name__ == "__main__":
     first, count = map(int, sys.argv[1:3])
     if os.environ.get("NPU_STAND_INS"):
         import tests.npu.conftest  # noqa: F401
+    gc.freeze()  # or most of the time goes to collections that walk all of vLLM
     total = Counter()
     for seed in range(first, first + count):
         try:

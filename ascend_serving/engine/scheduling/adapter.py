@@ -32,7 +32,8 @@ from ascend_serving.engine.scheduling.view import View
 from ascend_serving.engine.scheduling.waiting import WaitingQueue
 from ascend_serving.scheduler.admission.seats import cheapest_to_lose
 from ascend_serving.scheduler.job import Job
-from ascend_serving.scheduler.policy import Plan, Policy
+from ascend_serving.scheduler.planner import Plan
+from ascend_serving.scheduler.policy import Policy
 from ascend_serving.scheduler.ranks.policy import RankPolicy
 from ascend_serving.scheduler.settings import Settings
 
