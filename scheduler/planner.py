@@ -17,7 +17,7 @@ from .job import BACKGROUND, Job
 from .queues import Queues
 from .settings import Engine, Settings
 from .step.bids import AIM, Bids
-from .step.charges import TPOT_AIM, Risk, expected_misses, merged, risks_of
+from .step.charges import Risk, expected_misses, merged, risks_of
 from .step.choice import Quote, best_length
 from .step.chunks import Chunks, WholePrompts
 from .step.drafts import Drafts
@@ -53,6 +53,7 @@ class Plan:
 
 class Planner(Queues):
     _timeline_class = Timeline
+    _quotes: Sequence[Quote] = ()  # the last of all ranks in lock-step, while they share
 
     def __init__(self, settings: Settings, engine: Engine, view: EngineView) -> None:
         step_tokens = settings.step_tokens
@@ -117,9 +118,8 @@ class Planner(Queues):
         longest = self._longest_step(step, bool(decoding) and not bids.overdue)
         offers = tuple(offers_of(step, jobs, bids, longest)) if jobs else ()
         urgency = jobs[0].urgency if jobs else BACKGROUND
-        # Background work leaves some slack for the prompts to come.
-        background = bool(jobs) and jobs[0].background
-        risks = self._risks(step, decoding, bids.start, urgency, AIM if background else TPOT_AIM)
+        bidding = [urgency] * bool(jobs) + [each.urgency for each in self._quotes if each.offers]
+        risks = self._risks(step, decoding, bids.start, max(bidding, default=None))
         return Quote(
             offers,
             tuple(merged(risks, self.cost.at_worst(max([longest, *(o.seconds for o in offers)])))),
@@ -127,7 +127,7 @@ class Planner(Queues):
             step.plain,
             longest,
             self._usage.allowed(jobs[0]) if jobs else math.inf,
-            background,
+            urgency,
         )
 
     def _bidders(self, situation: Situation) -> list[Job]:
@@ -179,17 +179,17 @@ class Planner(Queues):
         if not prompts_wait:
             others = [job for job in self.decoding if not (job.background or job.ending)]
             start = self.timeline.next_start(now)
-            risks = self._risks(self._next_step(others), others, start, BACKGROUND, AIM)
+            risks = self._risks(self._next_step(others), others, start, BACKGROUND)
             if not expected_misses(risks, self.cost.at_worst(self._next_step(self.decoding).plain)):
                 return ()
         return dict(self._background)
 
     def _risks(
-        self, step: NextStep, decoding: Collection[Job], start: float, urgency: float, aim: float
+        self, step: NextStep, decoding: Collection[Job], start: float, urgency: float | None
     ) -> list[Risk]:
         gap = step.plain / step.tokens_each
         return risks_of(
-            decoding, start, gap, self._usage.answer, self._forecast.lengths.short, urgency, aim
+            decoding, start, gap, self._usage.answer, self._forecast.lengths.short, urgency
         )
 
     def _admission(self, decoding: Collection[Job], now: float) -> Admission:

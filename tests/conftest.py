@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -25,6 +26,7 @@ collect_ignore = [] if os.environ.get("NPU_STAND_INS") else ["npu"]
 def pytest_collection_modifyitems(items):
     from ascend_serving.ops.device import detect_device
 
+    gc.freeze()  # or every full collection would walk all that vLLM has imported
     present = detect_device().device.value
     for item in items:
         for card in ("npu", "cuda"):

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..job import NO_TARGET
+from ..job import BACKGROUND, NO_TARGET
 from ..planner import Situation
 from ..policy import Policy
 from ..step.choice import Quote, best_length
@@ -27,7 +27,6 @@ class Report(NamedTuple):
 class RankPolicy(Policy):
     timeline: SharedTimeline
     _timeline_class = SharedTimeline
-    _quotes: Sequence[Quote] = ()  # of all ranks, while they share
 
     @property
     def can_hold(self) -> bool:
@@ -65,6 +64,6 @@ class RankPolicy(Policy):
         quotes = self._quotes
         if not any(quote.offers or quote.decodes for quote in quotes):
             return super()._step_length(situation)
-        if not situation.bids.backlog and any(q.offers and not q.background for q in quotes):
+        if not situation.bids.backlog and any(q.urgency > BACKGROUND for q in quotes):
             return HOLD  # background prompts would delay the first tokens of other ranks
         return best_length(quotes, self.cost.at_worst(1.0))

@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterable, Sequence
 
 from ..job import Job
+from .bids import AIM
 
 # Aim a little under the target: the client's clock also sees the server and the network.
-TPOT_AIM = 0.99
+_TPOT_AIM = 0.99
 # An answer that is behind can count on this part of the time that plain steps leave it.
 _CATCH_UP = 0.16
 LESSER = 0.02  # what a less urgent class counts for
+_PRICELESS = 1e12
 _MOST_RISKS = 24  # it bounds the time to price a step, and the size of a rank's report
 _LOST = 4.0  # this many times its reach behind, an answer has under a 2% chance
 
@@ -25,13 +27,12 @@ def risks_of(
     gap: float,
     answer: float,
     short: int,
-    urgency: float,
-    aim: float = TPOT_AIM,
+    urgency: float | None,
 ) -> list[Risk]:
     """Token k is due k gaps after the first. Plain steps would give a token every `gap` seconds.
 
     `answer` is the mean length of an answer, and hardly any is under `short`. `urgency` is that of
-    the prompts which bid.
+    the prompts which bid, if any do.
     """
     risks, gains = [], dict[float, float]()
     for job in decoding:
@@ -42,7 +43,10 @@ def risks_of(
         left = _CATCH_UP * answer + (short - job.generated if short > job.generated else 0)
         if job.max_tokens:
             left = min(left, max(1, job.max_tokens - job.generated) / 2)
-        weight = 1.0 if job.urgency >= urgency else LESSER
+        weight, aim = 1.0, _TPOT_AIM
+        if urgency is not None and job.urgency != urgency:
+            # Less urgent prompts cannot outbid it, and leave some of its slack for those to come.
+            weight, aim = (_PRICELESS, AIM) if job.urgency > urgency else (LESSER, aim)
         for tpot in job.tpots:
             if tpot < job.tpots[0]:  # a client's own counts as far as it leaves time for others
                 weight *= max(0.0, 1 - gap / tpot)

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..job import BACKGROUND
 from .charges import Risk, expected_misses, merged
 
 _LATENCY = 0.4  # the misses that it is worth to delay a request by all the time that it is allowed
@@ -28,12 +29,12 @@ class Quote(NamedTuple):
     plain: float = 0.0  # the time of a step with no prefill
     longest: float = math.inf
     allowed: float = math.inf  # the time that a request's targets give it
-    background: bool = False  # whether the offers are for background work
+    urgency: float = BACKGROUND  # of the first prompt in the offers
 
 
 def best_length(quotes: Sequence[Quote], margin: float) -> float:
     """The best step's seconds, or 0 if it has no prefill. It may take `margin` times as long."""
-    asking = [quote for quote in quotes if quote.offers and not quote.background]
+    asking = [quote for quote in quotes if quote.urgency > BACKGROUND]
     asking = asking or [quote for quote in quotes if quote.offers]
     if not (lengths := _lengths(asking, min(quote.longest for quote in quotes))):
         return 0.0

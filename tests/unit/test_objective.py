@@ -76,6 +76,11 @@ def test_an_answer_charges_less_when_it_will_not_end_soon_or_is_less_urgent():
     assert 0 < charge(0.3, urgency=1) < charge(0.3) / 10
 
 
+def test_no_bid_of_less_urgent_prompts_buys_an_answers_target():
+    overdue = job()
+    assert charge(0.3, urgency=-1) > bids_at(1000, overdue).rate(overdue)
+
+
 def test_a_clients_own_target_counts_only_if_it_leaves_time_for_prefill():
     assert charge(0.045, target=Target(2, 0.04)) > 0 == charge(0.045, target=Target(2, 0.02))
 
