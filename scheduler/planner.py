@@ -99,9 +99,12 @@ class Planner(Queues):
         # Even a step that holds its prompts begins loads, and finds whose obstacles have gone.
         looks = self._engine.has_connector or self._passed or self.limit in NO_ROOM or not step.full
         limit = fill.run(self._order.candidates(situation.bids) if looks else (), self._refused)
+        # A victim's block that the newcomer shares counts twice, until the victim has gone. The
+        # engine mends that by preempting, but it cannot preempt a load.
+        loads = () if admission.displaced else fill.loads
         weighed = situation, fill, limit
         return Plan(
-            step.grants, step.decodes, fill.loads, admission.displaced, situation.paused, weighed
+            step.grants, step.decodes, loads, admission.displaced, situation.paused, weighed
         )
 
     def _step_length(self, situation: Situation) -> float:

@@ -86,8 +86,10 @@ class Engine:
     step_tokens: int
     max_length: int
     total_blocks: int
-    # The blocks that a sequence of this many tokens holds, over all kinds of layer.
+    # The most blocks that a sequence of this many tokens holds, over all kinds of layer.
     blocks_for: Callable[[int], int]
+    # The fewest. One that was loaded has no room for drafts or a copy of its state yet.
+    least_blocks_for: Callable[[int], int]
     # With speculation: each length of draft that it can run, and the most requests at that length.
     draft_lengths: Mapping[int, int] = field(default_factory=dict)
     graph_sizes: tuple[int, ...] = ()

@@ -43,10 +43,11 @@ class Admission:
         self._seats = min(self.engine.seats, self.settings.max_running, decodes_per_step)
         # Prompts are promised whole, so that half-done ones cannot wait on each other for ever.
         promised = (*self.prefilling, *self.loading, *self.landed, *self.over_quota)
-        self._free_blocks = self.view.free_blocks() - sum(map(self.blocks_left, promised))
+        self._free_blocks = self.view.free_blocks() - sum(map(self._promised, promised))
 
-    def blocks_left(self, job: Job) -> int:
-        return max(0, self.engine.blocks_for(job.prefill) - self.engine.blocks_for(job.computed))
+    def _promised(self, job: Job) -> int:
+        engine = self.engine
+        return max(0, engine.blocks_for(job.prefill) - engine.least_blocks_for(job.computed))
 
     @property
     def _seated(self) -> int:
@@ -153,7 +154,7 @@ class Admission:
     def as_victims(self, jobs: Iterable[Job]) -> Victims:
         """Those of the jobs that can be preempted now."""
         return {
-            job: freed + (0 if job in self.sessions else self.blocks_left(job))
+            job: freed + (0 if job in self.sessions or job.remaining <= 0 else self._promised(job))
             for job in jobs
             if (freed := self.view.freed_by(job)) is not None
         }

@@ -106,8 +106,9 @@ class Fill:
             # It lends its place in the order to the job that it waits for.
             self.passed[job], other = awaited
             return self._serve(other)
+        blocks_for = admission.engine.blocks_for
         if job.admitted:
-            return self._start(job, admission.blocks_left(job), going)
+            return self._start(job, blocks_for(job.prefill) - blocks_for(job.computed), going)
         shared_blocks = view.lookup(job)
         ahead = [other for other in admission.prefilling if job.background or not other.background]
         if leader := view.leader(job, ahead):
@@ -117,7 +118,7 @@ class Fill:
             if (fetch := view.ask_connector(job)) is None:
                 return self._pass(job, Reason.INPUT)
             job.loads = fetch.in_background
-        return self._start(job, admission.engine.blocks_for(job.prefill) - shared_blocks, going)
+        return self._start(job, blocks_for(job.prefill) - shared_blocks, going)
 
     def _start(self, job: Job, blocks: int, going: Victims) -> Reason | None:
         """Begin its load, or give it a seat and its first tokens, if there is room."""

@@ -51,6 +51,18 @@ def test_loads_overlap_the_wait_for_a_seat_but_only_a_batch_ahead():
     assert run.records[2].token_times[0] < run.records[0].token_times[-1] + 0.1
 
 
+def test_loads_are_not_promised_the_blocks_that_they_share_with_a_victim():
+    """Two prompts of 17 blocks do not fit in 32, though one shares 8 with background work."""
+    workload = trace((0, 1100, 40), (0.3, 2100, 2), (0.31, 2100, 2), prefixes=[[1, 2], [], [1, 2]])
+    extras = {
+        0: Extras(keys={"background": True}, limited=True),
+        1: Extras(remote_tokens=256, load_seconds=0.5, limited=True),
+        2: Extras(remote_tokens=2048, load_seconds=0.5, limited=True),
+    }
+    replica = ours("--enable-prefix-caching --max-model-len 4096 --no-async-scheduling")
+    assert all(served(run_with(Features(kv_role="kv_both", blocks=33), workload, replica, extras)))
+
+
 @pytest.mark.skipif(not LOAD_LIMIT.exists, reason="this vLLM has no limit on loads")
 def test_a_limit_on_loads_is_kept_and_holds_up_no_other_prompt():
     features = Features(kv_role="kv_both", load_limits=(2, None))

@@ -166,7 +166,7 @@ def job_from(who, params, priority=0):
     sent.trace_headers = msgspec.msgpack.decode(msgspec.msgpack.encode(sent.trace_headers))
     request = Request.from_engine_core_request(sent, None)
     return make_job(
-        request, terms_of(request, SETTINGS), SETTINGS, 0.0, Engine(1, 4096, 4096, 1, int)
+        request, terms_of(request, SETTINGS), SETTINGS, 0.0, Engine(1, 4096, 4096, 1, int, int)
     )
 
 

@@ -16,12 +16,15 @@ _LENGTHS_KEPT = 1 << 16
 def describe_engine(scheduler: Any, pinned_blocks: int) -> Engine:
     config = scheduler.vllm_config
     transfer = config.kv_transfer_config
+    # A state that is copied from block to block holds both for a step.
+    copies = scheduler.aligns_to_blocks * sum(kv.holds_state(scheduler))
     return Engine(
         seats=scheduler.seats,
         step_tokens=_step_tokens(scheduler),
         max_length=scheduler.max_model_len,
         total_blocks=_usable_blocks(scheduler.kv_cache_manager) - pinned_blocks,
-        blocks_for=_block_counter(scheduler),
+        blocks_for=_block_counter(scheduler, scheduler.num_lookahead_tokens, copies),
+        least_blocks_for=_block_counter(scheduler),
         draft_lengths=draft_lengths(scheduler),
         graph_sizes=tuple(config.compilation_config.cudagraph_capture_sizes or ()),
         max_loras=config.lora_config.max_loras if config.lora_config else math.inf,
@@ -55,16 +58,14 @@ def _step_tokens(scheduler: Any) -> int:
     return min(most, room) if room >= scheduler.seats * (1 + scheduler.num_spec_tokens) else most
 
 
-def _block_counter(scheduler: Any) -> Callable[[int], int]:
+def _block_counter(scheduler: Any, lookahead: int = 0, copies: int = 0) -> Callable[[int], int]:
     """vLLM's own managers count, since windows, states and compression each have their rules."""
-    # A state that is copied from block to block holds both for a step.
-    copies = scheduler.aligns_to_blocks * sum(kv.holds_state(scheduler))
 
     @functools.lru_cache(_LENGTHS_KEPT)
     def blocks_for(tokens: int) -> int:
         if not tokens:
             return 0
-        most = min(tokens + scheduler.num_lookahead_tokens, scheduler.max_model_len)
+        most = min(tokens + lookahead, scheduler.max_model_len)
         blocks = kv.count_blocks(scheduler.kv_cache_manager, tokens, most)
         return blocks + copies * (tokens > scheduler.cache_config.block_size)
 
