@@ -34,9 +34,12 @@ class RankedQueue(Generic[T]):
         first = bisect_left(self._entries, (rank,))
         return (self._entries[place][2] for place in range(first, len(self._entries)))
 
-    def sample(self) -> list[T]:
-        """A window's worth of the items, evenly spread, from the first."""
-        return [item for _, _, item in self._entries[:: 1 + len(self._entries) // WINDOW]]
+    def sample(self) -> dict[T, float]:
+        """A window's worth of the items, with how many each stands for. The first are all there."""
+        half = WINDOW // 2
+        head, rest = self._entries[:half], max(0, len(self._entries) - half)
+        spread = self._entries[half :: 1 + rest // half]
+        return {item: 1.0 for *_, item in head} | {item: rest / len(spread) for *_, item in spread}
 
     def __contains__(self, item: T) -> bool:
         return item in self._keys

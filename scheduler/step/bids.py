@@ -101,9 +101,9 @@ class Bids:
         sample = queue.sample()
         if not (jobs := [job for job in sample if job not in blocked]):
             return
-        weight, top = len(queue) / len(sample), max([job.urgency for job in jobs])
-        self.waiting = round(weight * len(jobs))
-        self.backlog = weight * sum(map(self.work, jobs))
+        top = max([job.urgency for job in jobs])
+        self.waiting = round(sum([sample[job] for job in jobs]))
+        self.backlog = sum([sample[job] * self.work(job) for job in jobs])
         self.oldest_wait = self.start - min([job.arrival for job in jobs])
         withheld, overhead = usage.withheld, usage.job_overhead
         # An engine with no target would seat all it could at once, and slow their decodes down.
@@ -120,7 +120,7 @@ class Bids:
             used = wait / (AIM * max(job.max_ttft, stretched))
             prices.append(_LATENESS * math.sqrt(used) / max(_TINY, 1 - used) / job.ttfts[-1])
             self.overdue |= used >= 1
-            ahead += weight * (self.work(job) + overhead)
+            ahead += sample[job] * (self.work(job) + overhead)
         for_all = _WITHHELD * (withheld / usage.allowed(jobs[0])) ** 2 / jobs[0].ttfts[-1]
         # Whoever is behind the last of the sample bids as that one does.
         self._bounds = [job.arrival + job.max_ttft for job in jobs[:-1]]
