@@ -22,6 +22,13 @@ class Report(NamedTuple):
     quote: Quote = Quote()
     has_targets: bool = False
     needs_others: bool = False
+    busy_for: float = 0.0  # the seconds left of its steps in flight, as far as it knows
+
+    def quote_after(self, seconds: float) -> Quote:
+        """Its answers wait for the slowest rank's step in flight, which it had yet to hear of."""
+        delay = seconds - self.busy_for
+        risks = tuple((slack - delay, reach, weight) for slack, reach, weight in self.quote.risks)
+        return self.quote._replace(risks=risks)
 
 
 class RankPolicy(Policy):
@@ -43,7 +50,8 @@ class RankPolicy(Policy):
         )
 
     def report(self, now: float) -> Report:
-        report = Report(self.timeline.report(), needs_others=self.needs_others())
+        busy_for = self.timeline.next_start(now) - now
+        report = Report(self.timeline.report(), needs_others=self.needs_others(), busy_for=busy_for)
         if not self._present:
             return report
         situation = self._situation(now)
@@ -54,7 +62,8 @@ class RankPolicy(Policy):
         if any(report.needs_others for report in reports):
             self.timeline.hear([report.timing for report in reports])
             has_targets = any(report.has_targets for report in reports)
-            self._quotes = [report.quote for report in reports if has_targets]
+            busy_for = max(report.busy_for for report in reports)
+            self._quotes = [report.quote_after(busy_for) for report in reports if has_targets]
         else:
             self.timeline.go_alone()
             self._quotes = ()
