@@ -22,7 +22,7 @@ from ascend_serving.scheduler.job import Target
 from ascend_serving.simulation.coasting import Coasting
 from benchmarks import devices
 from benchmarks.kept import kept
-from benchmarks.workloads import ROOM, Workload, load, load_agents, say
+from benchmarks.workloads import HOST, ROOM, Workload, load, load_agents, say
 
 QUICK = "conv-32b,code-32b"
 MEANS = {
@@ -41,6 +41,7 @@ def workloads(folder: Path, skip: int) -> dict[str, Workload]:
     found = {
         "agents-room": agents.with_cache(ROOM),
         "agents-dense": replace(agents, profile=devices.DENSE_32B).with_cache(ROOM),
+        "agents-host": agents.with_host(HOST),
         "agents": agents,
         "conv-ranks": on_ranks(conv),
         "code-ranks": on_ranks(code),

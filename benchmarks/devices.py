@@ -35,7 +35,11 @@ def changed(profile: Profile, **changes: Any) -> Profile:
 
 DENSE_32B = _with_fixed_cost("32B on eight cards", 6, 10.5, 65, 34, 2.0, 0, 160, 1_400_000)
 EXPERTS_30B = _with_fixed_cost("30B with experts", 9, 2, 42, 25, 1.5, 14, 185, 1_600_000)
-EXPERTS_ON_TWO = _with_fixed_cost("experts on two cards", 8, 2, 22, 48, 2.7, 14, 150, 800_000)
+EXPERTS_ON_TWO = changed(
+    _with_fixed_cost("experts on two cards", 8, 2, 22, 48, 2.7, 14, 150, 800_000),
+    kv_kib=48,  # as Qwen3-30B-A3B, over half of PCIe 4.0 x16
+    host_us=3.072,
+)
 FOUR_RANKS = changed(EXPERTS_30B, data_parallel_size=4, enable_expert_parallel=True)
 
 PLAIN_8B = _with_no_fixed_cost("plain 8B", 15, 5, 70, 100, 4.0, 1.8, 8.7, 128, 310_000, 128)

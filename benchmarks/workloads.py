@@ -43,6 +43,7 @@ WORKLOADS = {
 }
 _AGENT_CONTEXT, _AGENT_TURNS = 128_000, 600
 ROOM = 8  # times the cache, so that it holds every agent's session
+HOST = 4  # times the cache
 _parsed = functools.cache(lambda *line: parse_simulated_line(list(line)))
 read_once = functools.cache(read_trace)
 
@@ -75,6 +76,10 @@ class Workload:
     def with_cache(self, factor: float) -> "Workload":
         kv_tokens = int(self.profile.kv_tokens * factor)
         return replace(self, profile=changed(self.profile, kv_tokens=kv_tokens))
+
+    def with_host(self, factor: float) -> "Workload":
+        gib = factor * self.profile.kv_tokens * self.profile.kv_kib / 2**20
+        return replace(self, flags=(*self.flags, "--kv-offloading-size", f"{gib:.2f}"))
 
     def line(self, *flags: str) -> argparse.Namespace:
         caching = "--enable-prefix-caching" if self.caching else "--no-enable-prefix-caching"

@@ -47,6 +47,7 @@ class Job:
     computed: int = 0
     generated: int = 0
     cached: int = 0  # the tokens that it would start from, while it is not admitted
+    history: int = 0  # its leading tokens that an earlier prompt had too, cached or not
     # A hybrid model caches its state only where a chunk ends. Others share this many tokens.
     shared_prefix: int = 0
     first_token_at: float | None = None
@@ -59,6 +60,9 @@ class Job:
     deadline: float = math.inf  # a later first token misses every target
     admitted: bool = False  # it holds memory
     loads: bool | None = None  # whether a connector would load its KV in the background, once asked
+    on_host: int = 0  # the leading tokens that it can load from host memory
+    recomputes: bool = False  # rather than load them, since that is quicker
+    held: float = 0.0  # the seconds for which its session was kept out; they add to `max_ttft`
     promoted: bool = False  # it waited too long at its own urgency, and is never displaced
 
     @property
@@ -76,8 +80,17 @@ class Job:
 
     @property
     def to_compute(self) -> int:
-        """What is remaining, less what it is yet to fetch from another node."""
-        return 1 if self.remote and not (self.admitted or self.generated) else self.remaining
+        """What is remaining, less what it is yet to fetch from another node or the host."""
+        if self.admitted or not (self.remote or self.on_host):
+            return self.remaining
+        if self.remote:
+            return self.remaining if self.generated else 1
+        return self.prefill - max(self.cached, self.on_host)
+
+    @property
+    def bound(self) -> float:
+        """The time by which it must have its first token."""
+        return self.arrival + self.held + self.max_ttft
 
     @property
     def ending(self) -> bool:

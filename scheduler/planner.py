@@ -9,7 +9,7 @@ from .admission.engine import EngineView
 from .admission.memory import MemoryForecast
 from .admission.reason import NO_ROOM, OWN_OBSTACLES, Reason
 from .admission.seats import Admission
-from .cost.model import FULL_STEP, SAME_COST, CostModel, Work, largest
+from .cost.model import FULL_STEP, SAME_COST, Work, largest
 from .cost.sizes import SIZES
 from .cost.timeline import Timeline
 from .cost.usage import Usage
@@ -60,24 +60,23 @@ class Planner(Queues):
         if engine.min_chunk > 1:  # a step must hold one such chunk, beside every decode
             step_tokens = max(step_tokens, engine.min_chunk + engine.seats * engine.decode_tokens)
         step_tokens = min(step_tokens, engine.step_tokens)
-        self.cost = CostModel(engine.graph_sizes)
+        self._forecast = MemoryForecast(engine)
+        super().__init__(replace(settings, step_tokens=step_tokens), engine, view)
         self.timeline = self._timeline_class(self.cost)
         self.drafts = Drafts(engine.draft_lengths, self.cost) if engine.draft_lengths else None
         self.bids = Bids(self.cost, 0.0)  # those of the last step
         self.limit = Reason.STEP_TOKENS  # what ended the last step that had prefill waiting
         self._usage = Usage()
-        self._forecast = MemoryForecast(engine)
         self._pace = Pace(step_tokens)
         self._passed: dict[Job, Reason] = {}
         self._decoded = True  # in the last step
-        super().__init__(replace(settings, step_tokens=step_tokens), engine, view)
 
     def reconfigure(self, settings: Settings) -> None:
         super().reconfigure(settings)
         self._forecast.fixed_ratio = settings.new_token_ratio
 
     def plan(self, now: float, prefill: bool = True) -> Plan:
-        has_prompts = self.waiting or self.prefilling or self._over_quota
+        has_prompts = self._has_prompts or self._over_quota
         if prefill and has_prompts and now >= self._seats_full_until:
             plan = self._plan_prefill(self._situation(now), now)
         else:

@@ -22,12 +22,14 @@ class Policy(Planner):
     def step_due(self, now: float) -> None:
         """The engine is about to ask for a plan."""
         self._expire(now)  # after a pause, no step has ended since they were due
-        if not (self.waiting or self.prefilling):
+        self._find_on_host()
+        self._review_sessions(now)
+        if not self._has_prompts:
             self.bids, self._passed, self.limit = Bids(self.cost, now), {}, Reason.STEP_TOKENS
             self._usage.caught_up_to(0.0)
             self._pace.reset()
         if self.drafts:
-            busy = bool(self.prefilling or (self.waiting and self.limit not in NO_ROOM))
+            busy = bool(self.prefilling or (self._has_prompts and self.limit not in NO_ROOM))
             self.drafts.choose(len(self.decoding), self._decodes(self.decoding), busy)
         bids = Bids(self.cost, self.timeline.next_start(now))
         if now >= self._seats_full_until:
@@ -92,6 +94,8 @@ class Policy(Planner):
 
     def reason(self, job: Job) -> Reason:
         """Why a waiting job waits: a cause of its own, or else the limit that ended the step."""
+        if job in self.gate.held:
+            return Reason.SESSIONS
         if self.quotas.holds(job):
             return Reason.TENANT_QUOTA
         if self._view.is_paused():

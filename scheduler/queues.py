@@ -3,10 +3,14 @@
 import math
 from collections import Counter, deque
 from dataclasses import replace
+from typing import Any
 
 from .admission.engine import EngineView
 from .admission.overload import Backlog, Refusal, Shed
+from .admission.sessions import SessionGate
 from .admission.turns import Turns
+from .cost.loads import LoadCost
+from .cost.model import CostModel
 from .job import Job
 from .ledger import Ledger
 from .order.factory import make_order
@@ -23,11 +27,13 @@ class Queues:
 
     def __init__(self, settings: Settings, engine: Engine, view: EngineView) -> None:
         self.settings = settings
+        self.cost = CostModel(engine.graph_sizes)
+        self.gate = SessionGate(engine, view, self.cost)
         self.ledger = Ledger()
         self.backlog = Backlog()
         # Dicts as ordered sets. A job is in exactly one of the four.
         self.waiting: dict[Job, None] = {}
-        self._loading: dict[Job, None] = {}
+        self._loading: dict[Job, float] = {}  # with the time at which its load began
         self.prefilling: dict[Job, None] = {}
         self.decoding: dict[Job, None] = {}
         self.landed: dict[Job, None] = {}  # of those that wait: their KV has been loaded
@@ -43,6 +49,8 @@ class Queues:
         self._background: dict[Job, None] = {}  # of those that decode
         self._refused: dict[Job, None] = {}  # the engine left their last grant unused
         self._to_look_up: deque[Job] = deque()
+        self._to_find_on_host: dict[Job, None] = {}
+        self._load_cost = LoadCost()
         self._shed: list[Shed] = []
         self.reconfigure(settings)
 
@@ -80,25 +88,26 @@ class Queues:
             if ready:
                 self._enqueue(job, self.sessions)
 
-    def returned(self, job: Job) -> None:
+    def returned(self, job: Job, now: float) -> None:
         """The job waits for its turn again. It stays admitted if it holds computed tokens."""
         if any(each.job is job for each in self._shed):
             return
         if job in self._loading:
             self.backlog.fetched(job)
+            self._load_cost.landed(job.computed - job.cached, now - self._loading[job])
         self._leave(job)
         self._enqueue(job, self.landed)
 
-    def preempted(self, job: Job) -> None:
+    def preempted(self, job: Job, now: float) -> None:
         self.ledger.of(job.tenant).preempted += 1
-        self.returned(job)
+        self.returned(job, now)
 
-    def loading(self, job: Job) -> None:
+    def loading(self, job: Job, now: float) -> None:
         """Its KV is on the way from elsewhere. It keeps its memory, and returns when that lands."""
         self._order.served(job, 0.0)
         self._leave(job)
         job.admitted = True
-        self._enter(job, self._loading)
+        self._enter(job, self._loading, now)
 
     def idles(self, job: Job) -> None:
         """The job has ended, but its session keeps what it held until it is withdrawn."""
@@ -133,6 +142,7 @@ class Queues:
         if job in self.backlog:
             self.backlog.discard(job)
             self.ledger.first_admitted(job, cached_tokens=job.computed - tokens)
+            self.gate.started(job, job.computed - tokens, end)
             if job.call is not None and job.call_size > 1:
                 self.backlog.begin(job.call)
         job.admitted = True
@@ -161,6 +171,7 @@ class Queues:
 
     def _enqueue(self, job: Job, holders: dict[Job, None]) -> None:
         job.admitted, job.loads = job.computed > 0, None
+        job.on_host, job.recomputes = 0, False
         whole = not self.settings.chunking and job.remaining > self.settings.step_tokens
         if whole or self._engine.blocks_for(job.prefill) > self._engine.total_blocks:
             self.refuse(job, Refusal.NEVER_FITS)
@@ -171,7 +182,38 @@ class Queues:
         else:
             self._view.lookup(job)
             self._to_look_up.append(job)
+            if self._engine.host_tier and job.history > job.cached:
+                self._to_find_on_host[job] = None
+            if job in self.backlog:
+                self.gate.arrived(job)
         self._line_up(job)
+
+    def _find_on_host(self) -> None:
+        """Or a turn whose history is there would bid as a cold one, and its load begin late."""
+        jobs, self._to_find_on_host = self._to_find_on_host, {}
+        for job in jobs:
+            self._view.lookup(job)
+            if (lost := job.history - job.cached) <= 0:
+                continue
+            if self._load_cost.predict(lost) > self.cost.prefill_time(job.cached, lost):
+                job.recomputes = True
+                self._load_cost.skipped()
+            else:
+                fetch = self._view.ask_connector(job)
+                job.on_host = job.cached + (lost if fetch is None else fetch.tokens)
+            self._line_up(job)
+
+    def _review_sessions(self, now: float) -> None:
+        is_idle = not (self.decoding or self._loading or self._has_prompts)
+        if self.gate.held and (is_idle or now >= self.gate.review_at):
+            starting = [*self.prefilling, *(job for job in self._by_bound if not job.admitted)]
+            running = [*starting, *self._loading, *self.landed, *self.decoding]
+            for job in self.gate.review(self.settings, running, starting, now):
+                self._line_up(job)
+
+    @property
+    def _has_prompts(self) -> bool:
+        return len(self.waiting) > len(self.gate.held) or bool(self.prefilling)
 
     def _review_quotas(self, bids: Bids) -> None:
         moved = [] if self._view.is_paused() else self.quotas.review(bids)
@@ -188,15 +230,17 @@ class Queues:
         ]
 
     def _line_up(self, job: Job) -> None:
+        if job in self.gate.held:
+            return
         if self.quotas.holds(job):
             self.quotas.put(job)
         else:
             self._order.put(job)
             if not job.background:
-                self._by_bound.put(job, (job.arrival + job.max_ttft, job.arrival))
+                self._by_bound.put(job, (job.bound, job.arrival))
 
-    def _enter(self, job: Job, state: dict[Job, None]) -> None:
-        state[job] = None
+    def _enter(self, job: Job, state: dict[Job, Any], value: float | None = None) -> None:
+        state[job] = value
         self._seats_full_until = -math.inf
         self._present[self._kind(job)] += 1
 
@@ -209,7 +253,8 @@ class Queues:
                 del state[job]
                 self._present -= Counter([self._kind(job)])
         self._seats_full_until = -math.inf
-        for group in (self.landed, self.sessions, self._background):
+        aside = self.gate.held, self._to_find_on_host
+        for group in (self.landed, self.sessions, self._background, *aside):
             group.pop(job, None)
         self._step_out(job)
         if not self.waiting:

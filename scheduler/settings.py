@@ -98,6 +98,7 @@ class Engine:
     preempts: bool = True  # a prefill node must not: its KV is promised to a decode node
     decode_node: bool = False
     has_connector: bool = False
+    host_tier: bool = False  # that connector keeps blocks in host memory
     fetch_within: float = math.inf  # the seconds for which a remote prompt's KV is safe to fetch
 
     @property

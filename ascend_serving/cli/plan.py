@@ -211,15 +211,12 @@ def _sizings(
 
 
 def _scheduler_keys(line: argparse.Namespace) -> "SchedulerKeys":
-    from ascend_serving.config.retired import without_retired
-    from ascend_serving.config.schema import SchedulerKeys, read_our_keys
+    from ascend_serving.config.scheduler_choice import read_scheduler_keys
 
-    config = read_our_keys(without_retired(line.additional_config))
-    turbo = config.ascend_turbo_graph_config
-    keys = config.ascend_scheduler_config or (turbo and turbo.ascend_scheduler_config)
-    if keys and keys.enabled is False:
+    keys = read_scheduler_keys(line.additional_config)
+    if keys.enabled is False:
         raise UserError('A plan compares our scheduler with vLLM\'s. Take out "enabled": false.')
-    return keys or SchedulerKeys()
+    return keys
 
 
 def _timed(trace: "Trace", options: argparse.Namespace) -> "Trace":
@@ -281,6 +278,8 @@ def _plans(sizings: list["Sizing"], flags: list[str], options: argparse.Namespac
             if load > found.load and not options.cards:
                 run = load, sizing.replica, sizing.goal, options.seed
                 details["one_replica"] = traffic.overloaded(*run)
+        elif not options.cards:
+            details["by_host_gib"] = sizing.by_host_gib(found)
         return details | {
             "launch_line": launch_line(model, sizing.line, flags, profile, found.seats)
         }

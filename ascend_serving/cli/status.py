@@ -22,6 +22,7 @@ MEANINGS = {
     "lora_slots": "every LoRA slot is in use; raise --max-loras",
     "kv_now": "the KV cache is full; give it more memory, or add a replica",
     "kv_future": "the free KV cache is kept for running answers; lower new_token_ratio",
+    "sessions": "its session would evict others that are in use; set cache.host_gib",
     "batch_time": "one more request would make each step slower than tpot_ms; add a decode node",
     "prefill_requests": "a step holds prefill_max_requests prompts; raise it",
     "step_tokens": "each step is full; raise chunk_size, or add a replica",
@@ -110,6 +111,13 @@ def _engine(index: int, engine: dict[str, Any]) -> Iterator[RenderableType]:
         yield Text(
             "Overloaded: more arrives than the device can compute, so waits may pass max_ttft_ms. "
             "Add a replica, or shed with max_wait_ms."
+        )
+    if fit := engine.get("sessions_fit"):
+        short = engine["sessions_short_tokens"]
+        yield Text(
+            f"About {fit:,.0f} sessions fit in the KV cache, and {waiting.get('sessions', 0)} wait"
+            + f" for {short:,} more tokens of it" * bool(short)
+            + f". More memory would have saved {engine['recomputed_s']:,.0f} s of prefill so far."
         )
     limit = engine["limit"]
     yield _text(f"Limit now: {limit}: {MEANINGS.get(limit, '')}." if limit else "No limit binds.")

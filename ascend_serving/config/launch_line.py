@@ -73,7 +73,9 @@ class LaunchLine:
     pipeline_parallel: int = 1
     context_parallel: bool = False
     data_parallel: bool = False
+    cards_on_host: int = 1  # of this server
     kv_connector: bool = False
+    emulates_host: bool = False  # that connector is our stand-in for the host tier
     kv_role: str | None = None  # kv_producer on a prefill node, and kv_consumer on a decode node
     is_310p: bool = False
     flashcomm2: bool = False

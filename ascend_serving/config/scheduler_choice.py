@@ -1,15 +1,19 @@
 """Which scheduler a line selects and whether it chunks, over all the spellings."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from ascend_serving.config.ascend_keys import OtherScheduler, other_schedulers, recomputes
 from ascend_serving.config.launch_line import LaunchLine
+from ascend_serving.config.retired import without_retired
 from ascend_serving.config.schema import (
     SCHEDULER,
     TURBO,
     OurKeys,
     SchedulerKeys,
     TurboKeys,
+    read_our_keys,
 )
 
 OUR_SCHEDULER = "ascend_serving.engine.scheduling.adapter.AscendScheduler"
@@ -64,3 +68,14 @@ def _merge(
     ]
     update = {name: getattr(nested, name) for name in nested.model_fields_set}
     return top.model_copy(update=update), problems
+
+
+def read_scheduler_keys(additional_config: Mapping[str, Any]) -> SchedulerKeys:
+    """Wherever the line has them, for a command that has no launch to resolve yet."""
+    config = read_our_keys(without_retired(additional_config))
+    turbo = config.ascend_turbo_graph_config
+    return (
+        config.ascend_scheduler_config
+        or (turbo and turbo.ascend_scheduler_config)
+        or SchedulerKeys()
+    )

@@ -34,7 +34,9 @@ _CHOICES = (
     "new_token_ratio",
     "eviction",
     "sharing",
+    "host_gib",
 )
+_AUTO_OR = {"new_token_ratio": "from 0 to 1", "host_gib": "GiB for each card, such as 64"}
 
 
 def _not_boolean(value: Any) -> Any:
@@ -137,6 +139,7 @@ class Pin(Section):
 class CacheKeys(Section):
     eviction: Eviction = Eviction.REUSE
     sharing: Literal["tenant", "all"] | None = None
+    host_gib: Literal["auto"] | Annotated[Number, Field(ge=0, le=1 << 20)] | None = None
     session_ttl_s: Positive = 1200
     pinned: Annotated[list[Pin], Field(max_length=256)] = []
     # Under a half, so that the largest pin can be computed in what the pins leave.
@@ -268,8 +271,8 @@ def _explain(model: type[Section], error: ValidationError) -> Iterator[str]:
             )
             if detail["type"] == "model_type":
                 wanted = "it should be an object with keys"
-            if "new_token_ratio" in path:  # pydantic reports each side of the union
-                where, wanted = ".".join(path[:-1]), 'it should be "auto" or from 0 to 1'
+            if len(path) > 1 and path[-2] in _AUTO_OR:  # pydantic reports each side of the union
+                where, wanted = ".".join(path[:-1]), f'it should be "auto" or {_AUTO_OR[path[-2]]}'
             yield f"{where} is {str(detail['input'])[:60]!r}: {wanted}."
 
 

@@ -1,7 +1,10 @@
-"""Whether a preempted request is swapped to host memory, through vLLM's offloading connector."""
+"""The KV cache's tier in host memory, which swap uses too, through vLLM's offloading connector."""
 
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
 
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.launch_line import LaunchLine
@@ -10,6 +13,9 @@ from ascend_serving.ops.device import Device
 
 MODE, SPACE = "--preemption-mode", "--swap-space"
 _DEFAULT_GIB = 4
+# `auto` leaves the rest to the processes, and to the page cache while the weights load.
+_AUTO_SHARE, _MOST_AUTO_BYTES = 0.5, 128 << 30
+CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _SIZE = re.compile(r"\s*(\d{1,6}(?:\.\d*)?|\.\d+)\s*(?:([mgt])i?b?)?\s*", re.IGNORECASE)
 _UNITS = {"m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 
@@ -31,7 +37,15 @@ def plan_swap(line: LaunchLine, keys: SchedulerKeys, prefix_caching: bool) -> Sw
     per_card = int(float(size[1]) * _UNITS[(size[2] or "g").lower()])
 
     unused = [] if space is None else [f"{SPACE} {space} has no effect: nothing is swapped."]
-    if mode == "recompute":
+    asked = f"{MODE} swap" if MODE in line.old_flags else '"preemption_mode": "swap"'
+    lost, zero = "preempted requests recompute", SPACE
+    if (gib := keys.cache.host_gib) is not None:
+        if line.emulates_host or not gib:
+            return Swap()
+        asked, lost, zero = "cache.host_gib", "evicted prompts are computed again", "it"
+        unused = [] if space is None else [f"{SPACE} {space} has no effect: {asked} wins."]
+        per_card = _bytes_a_card(line, gib)
+    elif mode == "recompute":
         if keys.preemption_mode == "swap":
             unused.append(f'"preemption_mode": "swap" has no effect: {MODE} recompute wins.')
         return Swap(0, unused if per_card else [])
@@ -40,15 +54,23 @@ def plan_swap(line: LaunchLine, keys: SchedulerKeys, prefix_caching: bool) -> Sw
         "it needs prefix caching, which is off": not prefix_caching,
         f"the KV cache is quantised ({line.model.kv_quantised_by})": line.model.kv_quantised_by,
         "--kv-transfer-config or --kv-offloading-size selects another connector": line.kv_connector,
-        f"{SPACE} is 0": not per_card,
+        f"{zero} is 0": not per_card,
     }
     if line.device is Device.NPU:
         causes |= _npu_causes(line)
     if why := [cause for cause, applies in causes.items() if applies]:
-        asked = f"{MODE} swap" if MODE in line.old_flags else '"preemption_mode": "swap"'
-        notice = f"{asked} has no effect, and preempted requests recompute: {'; '.join(why)}."
-        return Swap(0, [notice, *unused])
-    return Swap(per_card * line.tensor_parallel * line.pipeline_parallel)
+        return Swap(0, [f"{asked} has no effect, and {lost}: {'; '.join(why)}.", *unused])
+    cards = line.tensor_parallel * line.pipeline_parallel
+    return Swap(per_card * cards, unused if gib else [])
+
+
+def _bytes_a_card(line: LaunchLine, gib: float | str) -> int:
+    """Several servers may share a host, so `auto` goes by the memory that is still available."""
+    if not isinstance(gib, str):
+        return int(gib * _UNITS["g"])
+    texts = (Path(name).read_text().strip() for name in CONTAINER_LIMITS if Path(name).exists())
+    room = min([psutil.virtual_memory().available, *(int(n) for n in texts if n.isdigit())])
+    return min(_MOST_AUTO_BYTES, int(_AUTO_SHARE * room / line.cards_on_host))
 
 
 def _npu_causes(line: LaunchLine) -> dict[str, bool]:

@@ -1,6 +1,7 @@
 """The load that one replica holds for ever: under our scheduler, and under vLLM's at its best."""
 
 import argparse
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from ascend_serving.planning.tuner import Tuner, Tuning, climb, flags_of
 from ascend_serving.profiles.profile import Profile
 from ascend_serving.scheduler.settings import Settings
 from ascend_serving.simulation.emulation.speculation import Speculation
-from ascend_serving.simulation.replica import Replica, ranks_in_lockstep
+from ascend_serving.simulation.replica import Replica, make_replica, ranks_in_lockstep
 from ascend_serving.simulation.stand_ins import DECODE_NODE, PREFILL_NODE, speculation_of
 from ascend_serving.traces.trace import Trace
 
@@ -23,6 +24,7 @@ PRECISION = 1.02
 _STRIDE = PRECISION**8  # three halvings bring it within the precision
 _RANGE = 100
 _SEAT_STEP = 8
+_HOST_TIMES = (0, 2, 8)  # the KV cache
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,20 @@ class Sizing:
         if not (error := ours.profile.error):
             return None
         return min(ours.load, load(1 + error)), max(ours.load, load(1 / (1 + error)))
+
+    def by_host_gib(self, ours: Capacity) -> dict[int, float]:
+        """What ours would hold with no host tier, a small one and a large one, for each card."""
+        profile, guess, loads = ours.profile, ours.load, {}
+        has_tier = profile.host_us and not self.line.kv_transfer_config
+        for times in _HOST_TIMES if has_tier and self.replica.switches["prefix_caching"] else ():
+            line = copy.copy(self.line)
+            line.kv_offloading_size = None
+            line.host_gib = gib = math.ceil(times * profile.kv_tokens * profile.kv_kib / 2**20)
+            name = f"ascend-serving, with {gib} GiB of host memory,"
+            found = self._search(name, make_replica(line, profile), guess, precision=PRECISION**2)
+            loads[gib] = found.load if found else 0
+            guess = loads[gib] or guess
+        return loads
 
     def vllm(self) -> Capacity | None:
         """The likeliest tuning is searched. Each other one is too, if it beats the best so far."""

@@ -37,6 +37,8 @@ class Profile(BaseModel):
     token_steps_ms: dict[Annotated[int, Field(ge=1)], Cost] = {}
     draft_ms: Cost = 0  # on top, for each pass of a draft model
     transfer_us: Cost = 0  # to fetch one token's KV from a prefill node
+    host_us: Cost = 0  # to load one token's KV from host memory
+    kv_kib: Cost = 0  # one token's KV, on one card
     tile: Annotated[int, Field(ge=1)] = 1
     noise: Share = 0.03  # the standard deviation of log(time)
     error: Share | None = None  # how far off the costs typically are, where that is known

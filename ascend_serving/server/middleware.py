@@ -17,7 +17,7 @@ from ascend_serving.engine.compat.recording import (
     is_first_api_process,
     within,
 )
-from ascend_serving.engine.launch.resolved import policy_of
+from ascend_serving.engine.launch.resolved import launch_of, policy_of
 from ascend_serving.engine.protocol import OPEN_ACCOUNTS, STATUS
 from ascend_serving.server import joining, routes, tap
 from ascend_serving.server.accounting.books import Books
@@ -35,6 +35,7 @@ from ascend_serving.server.limits.body import read_body
 from ascend_serving.server.limits.ranks import keep_limits
 from ascend_serving.server.limits.token_buckets import TokenBuckets
 from ascend_serving.server.reply import Reply
+from ascend_serving.server.routing import route_by_history
 
 # The engine answers between steps. Past this, a scrape gets the figures from before.
 _SCRAPE_WAIT = 3.0
@@ -84,8 +85,10 @@ class Middleware:
         self._totals = app_of_totals()
         app.include_router(routes.router)
         self._reloader = Reloader(client, self._access)
-        if policy_of(client.vllm_config):
+        if (launch := launch_of(client.vllm_config)) and launch.policy:
             await call_every_engine(client, OPEN_ACCOUNTS, self._access.tenants)
+            if len(engine_callers(client)) > 1 and launch.cache:
+                route_by_history(api_processes)
             if len(engine_callers(client)) > 1 and is_first_api_process(client):
                 self._keeping_limits = asyncio.create_task(keep_limits(client, self._drain))
             while not (self._health.fault() or await self._pins_are_ready()):

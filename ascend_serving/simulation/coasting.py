@@ -110,11 +110,12 @@ class Coasting(Simulation):
         return self.records[int(request.request_id)].answer_tokens - request.num_output_tokens
 
     def _write(self, scheduler: Any, request: Request, times: list[float]) -> None:
-        request.append_output_token_ids([TOKEN] * len(times))
+        record = self.records[int(request.request_id)]
+        last = self._runner.stop_of(record) if self._left(request) == len(times) else TOKEN
+        request.append_output_token_ids([TOKEN] * (len(times) - 1) + [last])
         blocks = scheduler.kv_cache_manager.allocate_slots(request, len(times))
         assert blocks is not None
         request.num_computed_tokens += len(times)
-        record = self.records[int(request.request_id)]
         record.token_times += times
         record.output_tokens += len(times)
         self._sample_kv()

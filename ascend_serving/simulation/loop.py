@@ -14,6 +14,7 @@ from vllm.v1.request import Request, RequestStatus
 from ascend_serving.engine.compat import commands
 from ascend_serving.engine.compat.ranks import sync_interval
 from ascend_serving.scheduler.cost.model import Work
+from ascend_serving.scheduler.ranks.affinity import Affinity
 from ascend_serving.scheduler.ranks.policy import RankPolicy
 from ascend_serving.simulation.ranks import Balancer, Group, Rank
 from ascend_serving.simulation.replica import Replica, ranks_in_lockstep
@@ -48,7 +49,9 @@ class Simulation:
             self.schedulers = [replica.new_scheduler() for _ in range(count)]
         ranks = [Rank(scheduler) for scheduler in self.schedulers]
         self.groups = [Group(ranks[first : first + size]) for first in range(0, count, size)]
-        self._balancer = Balancer(ranks)
+        trace = self.clients.trace
+        follows_history = count > 1 and trace.prefixes and replica.routes_by_history
+        self._balancer = Balancer(ranks, Affinity(trace.prefix_block) if follows_history else None)
 
     def clock(self) -> Any:
         return mock.patch.multiple(time, monotonic=lambda: self.now, time=lambda: self.now)
@@ -100,7 +103,9 @@ class Simulation:
     def _send(self) -> None:
         self.now, number = max(self.now, self.clients.due), self.clients.send()
         if self._runner.takes(self.records[number]):
-            self._balancer.choose(self.now).inbox.append(number)
+            self._balancer.choose(self.now, self.records[number], self.clients.trace).inbox.append(
+                number
+            )
         else:
             self._end(number, Outcome.ERROR, "longer than --max-model-len")
 
@@ -149,7 +154,7 @@ class Simulation:
             self._preemptions += len(step.output.preempted_req_ids or ())
             for record in step.prefilling:
                 record.chunks.append((start, group.free_at))
-            if self._replica.kv_role == DECODE_NODE:
+            if self._replica.kv_role == DECODE_NODE or self._replica.host_tokens:
                 self._load_remote_kv(rank.scheduler.connector, step, start, group.free_at)
 
     def _execute(self, output: Any) -> Step:
@@ -165,7 +170,11 @@ class Simulation:
         connector.start_load_kv(None)
         self.now = end
         _, loaded = connector.get_finished(set())
-        step.result.kv_connector_output, self.now = KVConnectorOutput(finished_recving=loaded), now
+        step.result.kv_connector_output = KVConnectorOutput(
+            finished_recving=loaded,
+            kv_connector_worker_meta=connector.build_connector_worker_meta(),
+        )
+        self.now = now
 
     def _finish_oldest(self, group: Group) -> None:
         end, steps = group.in_flight.popleft()

@@ -4,7 +4,10 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
+from ascend_serving.scheduler.ranks.affinity import Affinity
 from ascend_serving.simulation.runner import Step
+from ascend_serving.traces.run import Record
+from ascend_serving.traces.trace import Trace
 
 _STATS_EVERY = 0.1  # seconds between the loads that vLLM's coordinator publishes
 
@@ -44,19 +47,26 @@ class Group:
 
 
 class Balancer:
-    """Chooses as vLLM's API server does, by the loads alone."""
+    """Chooses as the API server does: by history under our scheduler, and else by the loads."""
 
-    def __init__(self, ranks: list[Rank]) -> None:
-        self._ranks = deque(ranks)
+    def __init__(self, ranks: list[Rank], affinity: Affinity | None) -> None:
+        self._ranks, self._in_turn, self._affinity = ranks, deque(ranks), affinity
         self._published = 0.0
 
-    def choose(self, now: float) -> Rank:
+    def choose(self, now: float, record: Record, trace: Trace) -> Rank:
         if now - self._published >= _STATS_EVERY and len(self._ranks) > 1:
             self._published = now
             for rank in self._ranks:
                 rank.running, rank.waiting = rank.scheduler.get_request_counts()
                 rank.kv_usage = rank.scheduler.kv_cache_manager.usage
-        chosen = min(self._ranks, key=lambda rank: rank.load)
+        chosen = min(self._in_turn, key=lambda rank: rank.load)
+        if self._affinity and trace.prefixes:
+            ids = trace.prefixes[record.row][: record.prompt_tokens // trace.prefix_block]
+            marks = [hash((id_, record.lap)) for id_ in ids]
+            loads = [rank.waiting + rank.running for rank in self._ranks]
+            if (place := self._affinity.choose(marks, record.prompt_tokens, loads)) is not None:
+                chosen = self._ranks[place]
+            self._affinity.sent(marks, self._ranks.index(chosen))
         chosen.waiting += 1
-        self._ranks.rotate(-1)  # ties go to each rank in turn
+        self._in_turn.rotate(-1)  # ties go to each rank in turn
         return chosen

@@ -23,6 +23,7 @@ from ascend_serving.engine.launch.checkpoint import cause_of
 from ascend_serving.engine.launch.resolved import launch_of, policy_of, summary_of
 from ascend_serving.errors import UserError
 from ascend_serving.profiles.profile import Profile
+from ascend_serving.simulation.emulation.launch import HOST_TOKENS, host_gib_of, stand_in_for_host
 from ascend_serving.simulation.stand_ins import (
     AskedSpeculation,
     is_stand_in,
@@ -38,7 +39,10 @@ _STAND_IN = {
     "num_hidden_layers": 1,
 }
 _CONTEXT = 131_072
-_NOT_TIMED = "Graph mode and swap change nothing here: the profile alone says what a step costs."
+_NOT_TIMED = (
+    "Graph mode and swap change nothing here, nor does host memory with a profile that has no "
+    "host_us: the profile alone says what a step costs."
+)
 # The default of these two flags in a simulated line, so that a given 1 can be told from none.
 NOT_GIVEN = {"tensor_parallel_size": 0, "data_parallel_size": 0}
 _MOST_RANKS = 1024
@@ -71,6 +75,15 @@ class Replica:
         return transfer.kv_role if transfer and is_stand_in(transfer) else None
 
     @property
+    def host_tokens(self) -> int | None:
+        transfer = self.config.kv_transfer_config
+        return transfer and transfer.kv_connector_extra_config.get(HOST_TOKENS)
+
+    @property
+    def routes_by_history(self) -> bool:
+        return bool((launch := launch_of(self.config)) and launch.cache)
+
+    @property
     def switches(self) -> dict[str, Any]:
         scheduler = self.config.scheduler_config
         stock = {
@@ -81,6 +94,7 @@ class Replica:
             "max_num_seqs": scheduler.max_num_seqs,
             "draft_tokens": self.speculation and self.speculation.num_speculative_tokens,
             "kv_role": self.kv_role,
+            "host_tokens": self.host_tokens,
             "data_parallel_size": ranks if (ranks := self.profile.data_parallel_size) > 1 else None,
         }
         ours = summary_of(self.config) if launch_of(self.config) else {}
@@ -192,6 +206,7 @@ def make_replica(line: argparse.Namespace, profile: Profile) -> Replica:
 def stock_line(line: argparse.Namespace, budget: int | None) -> argparse.Namespace:
     """The same line under vLLM's own scheduler, with this --max-num-batched-tokens."""
     stock = copy.copy(line)
+    stock.host_gib = host_gib_of(line)
     stock.additional_config, stock.scheduling_policy = {}, "fcfs"
     stock.scheduler_cls = stock.enable_chunked_prefill = None
     stock.max_num_batched_tokens = budget
@@ -205,13 +220,14 @@ def _engine_args(line: argparse.Namespace, profile: Profile, model: str) -> Any:
     joining = [name for name in vars(line) if name.startswith(_BETWEEN_RANKS)]
     vars(line).update({name: getattr(AsyncEngineArgs, name, None) for name in joining})
     line.model, line.tokenizer = model, None  # any other name would be looked up on the hub
+    line.kv_transfer_config = line.kv_transfer_config and stand_in_transfer(line.kv_transfer_config)
+    stand_in_for_host(line, profile)
     args = AsyncEngineArgs.from_cli_args(line)
     args.from_command_line = False
     args.skip_tokenizer_init = True
     args.tensor_parallel_size = 1
     args.quantization = args.speculative_config = None
     args.spec_method = args.spec_model = args.spec_tokens = None
-    args.kv_transfer_config = line.kv_transfer_config and stand_in_transfer(line.kv_transfer_config)
     args.block_size = args.block_size or profile.block_size
     args.max_model_len = context_of(line, profile)
     args.max_num_seqs = args.max_num_seqs or min(

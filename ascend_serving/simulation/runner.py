@@ -21,7 +21,7 @@ from ascend_serving.simulation.stand_ins import DECODE_NODE, PREFILL_NODE
 from ascend_serving.traces.clients import Clients
 from ascend_serving.traces.run import Record
 
-TOKEN, _STOP = 1, 2
+TOKEN, _STOP, _TOOL_CALL = 1, 2, 3
 _KEYS = ("tenant", "session", "background")
 
 
@@ -62,7 +62,7 @@ class Runner:
         request = self.requests[str(number)] = Request(
             str(number),
             tokens,
-            SamplingParams(max_tokens=most, stop_token_ids=[_STOP], extra_args=keys),
+            SamplingParams(max_tokens=most, stop_token_ids=[_STOP, _TOOL_CALL], extra_args=keys),
             None,
             arrival_time=record.arrival,
             priority=record.priority or 0,
@@ -90,7 +90,7 @@ class Runner:
                 sampled.append([TOKEN] * (1 + accepted))
             else:
                 is_last = computed - request.num_prompt_tokens + 1 >= record.answer_tokens
-                sampled.append([_STOP if is_last else TOKEN])
+                sampled.append([self.stop_of(record) if is_last else TOKEN])
         work = work._replace(decodes=work.decodes + decodes, context=work.context + context)
         if self.speculation.runs_a_model:
             work = work._replace(drafts=draft_length(output, self.speculation.length))
@@ -101,9 +101,12 @@ class Runner:
         """With drafts, an answer's length so far is known only when the step before has ended."""
         for request_id, tokens in zip(result.req_ids, result.sampled_token_ids, strict=True):
             if request := self.requests.get(request_id):
-                left = self._records[int(request_id)].answer_tokens - request.num_output_tokens
-                if left <= len(tokens):
-                    tokens[left - 1 :] = [_STOP]
+                record = self._records[int(request_id)]
+                if (left := record.answer_tokens - request.num_output_tokens) <= len(tokens):
+                    tokens[left - 1 :] = [self.stop_of(record)]
+
+    def stop_of(self, record: Record) -> int:
+        return _TOOL_CALL if self._trace.label("calls_tool", record.row) else _STOP
 
     def drafts(self, output: Any) -> DraftTokenIds:
         length, ids = draft_length(output, self.speculation.length), [*output.num_scheduled_tokens]

@@ -13,6 +13,8 @@ experts_ms: 23.21
 shared_token_us: 19.95
 draft_ms: 1.495
 transfer_us: 2.092
+host_us: 3.072
+kv_kib: 48.0
 tile: 128
 error: 0.3
 kv_tokens: 523522

@@ -11,6 +11,8 @@ decode_us: 26.81
 prefill_floor_ms: 194.6
 draft_ms: 1.149
 transfer_us: 2.789
+host_us: 4.096
+kv_kib: 64.0
 tile: 128
 error: 0.3
 kv_tokens: 608571

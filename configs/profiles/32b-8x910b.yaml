@@ -11,6 +11,8 @@ decode_us: 25.9
 prefill_floor_ms: 194.6
 draft_ms: 0.8961
 transfer_us: 1.394
+host_us: 2.048
+kv_kib: 32.0
 tile: 128
 error: 0.3
 kv_tokens: 1467093

@@ -11,6 +11,8 @@ decode_us: 15.38
 prefill_floor_ms: 24.0
 draft_ms: 0.6754
 transfer_us: 1.365
+host_us: 1.28
+kv_kib: 40.0
 error: 0.5
 kv_tokens: 2816297
 block_size: 16

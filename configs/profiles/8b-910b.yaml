@@ -11,6 +11,8 @@ decode_us: 30.78
 prefill_floor_ms: 109.4
 draft_ms: 1.92
 transfer_us: 6.275
+host_us: 9.216
+kv_kib: 144.0
 tile: 128
 error: 0.3
 kv_tokens: 270475

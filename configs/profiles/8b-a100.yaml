@@ -11,6 +11,8 @@ decode_us: 19.81
 prefill_floor_ms: 9.6
 draft_ms: 1.452
 transfer_us: 8.738
+host_us: 8.192
+kv_kib: 128.0
 error: 0.5
 kv_tokens: 446816
 block_size: 16

@@ -11,6 +11,8 @@ decode_us: 16.52
 prefill_floor_ms: 9.6
 draft_ms: 1.095
 transfer_us: 4.369
+host_us: 4.096
+kv_kib: 128.0
 error: 0.5
 kv_tokens: 443866
 block_size: 16

@@ -22,6 +22,12 @@ class EngineView(Protocol):
     def lookup(self, job: Job) -> int:
         """Bring `job.cached` up to date. Returns how many of those blocks others hold already."""
 
+    def hits_at_stake(self, promised: int, blocks: int) -> float:
+        """The mean hits a second that these blocks promise, the next to go after the `promised`."""
+
+    def hit_rate_when_fresh(self) -> float:
+        """The hits a second that a block promises when its request has just ended."""
+
     def leader(self, job: Job, prefilling: Collection[Job]) -> Job | None:
         """A job that is about to compute what this one needs next."""
 

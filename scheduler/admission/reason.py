@@ -8,6 +8,7 @@ class Reason(str, Enum):
     LORA_SLOTS = "lora_slots"
     KV_NOW = "kv_now"
     KV_FUTURE = "kv_future"
+    SESSIONS = "sessions"
     BATCH_TIME = "batch_time"
     PREFILL_REQUESTS = "prefill_requests"
     STEP_TOKENS = "step_tokens"

@@ -4,6 +4,7 @@ In order: blocks that cache nothing, sessions past their TTL, other finished wor
 and last the prefixes of queued requests. Every free block can be had, so retention blocks nobody.
 """
 
+import heapq
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -140,6 +141,18 @@ class FreeBlocks:
                 if self._within_share(run.lane.tenant) != within_share:
                     break
         return taken
+
+    def value_of_next(self, skip: int, count: int, now: float) -> float:
+        """The mean hits a second that the blocks promise which would go after `skip` others."""
+        start, total = len(self._empty) - skip, 0.0
+        for run in heapq.merge(*self._lanes.values(), key=lambda run: self._worth(run, now)):
+            if start >= count:
+                break
+            taken = min(count, start + len(run.blocks)) - max(0, start)
+            total += max(0, taken) * self._model.value(run.lane.kind, max(0.0, now - run.freed))
+            start += len(run.blocks)
+        # What is not free yet belongs to requests that are about to end.
+        return (total + min(count, max(0, count - start)) * self._model.fresh) / max(1, count)
 
     def _evict(self, block: int) -> int:
         self.evicted[self._runs[block].lane.tenant] += 1

@@ -5,7 +5,7 @@ marks tells how long the pause was, whether or not the blocks survived it.
 """
 
 from bisect import bisect_right
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -15,7 +15,12 @@ from itertools import pairwise
 SHARED, SESSION, TURN = 0, 1, 2
 _TURNS = 5
 _PASTED_MARKS = 16
-_KINDS = TURN + 2 * _TURNS
+_PROMPT_KINDS = TURN + 2 * _TURNS
+# Each is learned apart again for the commonest ways to end an answer. A tool call is one of them,
+# in any model's tokens. An ending counts once it has this share, and this many answers.
+_ENDINGS, _COMMON_SHARE, _COMMON_COUNT = 3, 0.1, 3
+_KINDS = _PROMPT_KINDS * (1 + _ENDINGS)
+_ENDINGS_MEMORY = 1024
 # Ages in seconds, from a quarter of a second to three hours.
 _EDGES = [0.0, *(0.25 * 2 ** (i / 2) for i in range(32))]
 _WIDTHS = [end - start for start, end in pairwise(_EDGES)]
@@ -46,8 +51,32 @@ class Lineage:
     own: Cohort
 
 
+class Endings:
+    """Gives each common ending a number of its own, from 1. All others have 0."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[Hashable] = Counter()
+        self._common: list[Hashable] = [None] * _ENDINGS
+        self._total = 0
+
+    def number(self, ending: Hashable) -> int:
+        if self._total >= _ENDINGS_MEMORY:
+            self._counts = +Counter({each: count // 2 for each, count in self._counts.items()})
+            self._total //= 2
+        counts, self._total = self._counts, self._total + 1
+        counts[ending] += 1
+        if ending not in self._common:
+            rarest = min(self._common, key=counts.__getitem__)
+            if counts[ending] < max(_COMMON_COUNT, _COMMON_SHARE * self._total, 2 * counts[rarest]):
+                return 0
+            self._common[self._common.index(rarest)] = ending
+        return 1 + self._common.index(ending)
+
+
 class ReuseModel:
     def __init__(self) -> None:
+        self.fresh = 0.0  # the mean `value` of a request's own blocks as it ends
+        self._endings = Endings()
         self._marks: OrderedDict[Hashable, Cohort] = OrderedDict()
         self._ageing: list[deque[Cohort]] = [deque() for _ in _WIDTHS]
         self._hits = [[0.0] * len(_WIDTHS) for _ in range(_KINDS)]
@@ -86,8 +115,11 @@ class ReuseModel:
         self._mean_marks += 0.01 * (max(1, len(marks)) - self._mean_marks)
         return lineage
 
-    def released(self, lineage: Lineage, now: float) -> None:
+    def released(self, lineage: Lineage, ending: Hashable, now: float) -> None:
+        """The `ending` is its answer's last tokens. They settle the kind of its own blocks."""
         self._age(now)
+        lineage.own.kind += _PROMPT_KINDS * self._endings.number(ending)
+        self.fresh += (self.value(lineage.own.kind, 0.0) - self.fresh) / _REFIT_EVERY
         for cohort in (lineage.shared, lineage.own):
             if cohort.alive and cohort.released is None:
                 cohort.released = now
@@ -114,6 +146,8 @@ class ReuseModel:
 
     def _fit(self, kind: int) -> list[float]:
         """The Gittins index of each age."""
+        if self._releases and not (self._survived[kind][0] or self._hits[kind][0]):
+            return self._values[kind]  # no request has been of this kind
         prior = _PRIOR_REQUESTS * self._mean_marks
         hazards = [
             (hits + prior * _PRIOR_HAZARD) / (hits + survived + prior)

@@ -57,7 +57,7 @@ class Bids:
         if job.background:
             return _TINY
         if (rate := self._rates.get(job)) is None:
-            lift = self._lifts[bisect_left(self._bounds, job.arrival + job.max_ttft)]
+            lift = self._lifts[bisect_left(self._bounds, job.bound)]
             rate = self._rates[job] = self._for_deadline(job) / self.work(job) + lift
         return rate
 
@@ -104,7 +104,7 @@ class Bids:
         top = max([job.urgency for job in jobs])
         self.waiting = round(sum([sample[job] for job in jobs]))
         self.backlog = sum([sample[job] * self.work(job) for job in jobs])
-        self.oldest_wait = self.start - min([job.arrival for job in jobs])
+        self.oldest_wait = self.start - min([job.arrival + job.held for job in jobs])
         withheld, overhead = usage.withheld, usage.job_overhead
         # An engine with no target would seat all it could at once, and slow their decodes down.
         unseated = max(0, self.waiting - free_places)
@@ -116,12 +116,13 @@ class Bids:
 
         prices, ahead = [], 0.0
         for job in jobs:
-            wait = 0.0 if job.generated else self.start - job.arrival + ahead + self.alone(job)
+            waited = self.start - job.arrival - job.held
+            wait = 0.0 if job.generated else waited + ahead + self.alone(job)
             used = wait / (AIM * max(job.max_ttft, stretched))
             prices.append(_LATENESS * math.sqrt(used) / max(_TINY, 1 - used) / job.ttfts[-1])
             self.overdue |= used >= 1
             ahead += sample[job] * (self.work(job) + overhead)
         for_all = _WITHHELD * (withheld / usage.allowed(jobs[0])) ** 2 / jobs[0].ttfts[-1]
         # Whoever is behind the last of the sample bids as that one does.
-        self._bounds = [job.arrival + job.max_ttft for job in jobs[:-1]]
+        self._bounds = [job.bound for job in jobs[:-1]]
         self._lifts = [for_all + _TINY + price for price in accumulate(reversed(prices), max)][::-1]

@@ -54,7 +54,7 @@ def rejected(paths: Iterable[KeyPath]) -> tuple[KeyPath, ...]:
 
 
 def swap_connector(host_bytes: int) -> Any:
-    """The KV transfer settings that keep a preempted request's blocks in host memory."""
+    """The KV transfer settings that keep a copy of the cached blocks in host memory."""
     from vllm.config import KVTransferConfig
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 

@@ -184,11 +184,16 @@ def hooked_scheduler() -> Any:
             self._misses.pop(request.request_id, None)
             self._declined_loads.discard(request.request_id)
 
-        def ask_connector(self, request: Any, cached: int) -> tuple[int, bool] | None:
-            """The tokens that it has beyond `cached`, and whether they load in the background."""
+        def ask_connector(self, request: Any, cached: int, skip: bool) -> tuple[int, bool] | None:
+            """The tokens that it has beyond `cached`, and whether they load in the background.
+
+            With `skip`, it is not asked, and vLLM hears that it has none.
+            """
             if request.request_id in self._declined_loads:
                 return 0, False
             tail = cached % self.block_size  # a connector is asked from the last whole block
+            if skip:
+                self._connector_answers[request.request_id, cached - tail] = 0, False
             tokens, in_background = self.connector.get_num_new_matched_tokens(
                 request, cached - tail
             )

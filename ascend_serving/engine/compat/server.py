@@ -50,6 +50,9 @@ WAIT_FOR_API_PROCESSES = Symbol(
 CHEAPEST_ENGINE_CALL = Symbol("vllm.v1.engine.core:EngineCore.is_scheduler_paused(self)")
 
 # A request's way to the engine and back.
+_BALANCER = "vllm.v1.engine.core_client:DPLBAsyncMPClient"
+CHOOSE_ENGINE = Symbol(f"{_BALANCER}.get_core_engine_for_request(self, request)")
+ENGINE_LOADS = Symbol(f"{_BALANCER}.lb_engines")
 GENERATE = Symbol(f"{_CLIENT}.generate(self, prompt, sampling_params, request_id, ...)")
 ENCODE = Symbol(f"{_CLIENT}.encode(self, prompt, pooling_params, request_id, ...)")
 CHECK_QUEUE_LIMITS = Symbol(f"{_CLIENT}.check_admission(self, ...)", since="0.30")

@@ -28,7 +28,13 @@ class KvCache:
         self._manager = scheduler.kv_cache_manager
         self._pool = self._manager.block_pool
 
-    def arrived(self, request: Request, tenant: str, session: bool) -> None: ...
+    def arrived(self, request: Request, job: Job, session: bool) -> None: ...
+
+    def hits_at_stake(self, promised: int, blocks: int) -> float:
+        return 0.0
+
+    def hit_rate_when_fresh(self) -> float:
+        return 0.0
 
     def will_run(self, jobs: Iterable[Job]) -> None: ...
 
@@ -53,13 +59,24 @@ class ManagedCache(KvCache):
         self._queue = FreeQueue(self._pool, plan.settings, self._model)
         kv.replace_free_queue(self._pool, self._queue)
         self._stride = max(1, MARK_TOKENS // self._pool.hash_block_size)
+        self._mark_tokens = self._stride * self._pool.hash_block_size
         self._live: dict[str, tuple[Lineage, Lane]] = {}
 
-    def arrived(self, request: Request, tenant: str, session: bool) -> None:
+    def arrived(self, request: Request, job: Job, session: bool) -> None:
         marks = request.block_hashes[self._stride - 1 :: self._stride]
         lineage = self._model.arrived(marks, session, time.monotonic())
-        lane = Lane(self._settings.label(tenant), lineage.own.kind, retained=session)
+        lane = Lane(self._settings.label(job.tenant), lineage.own.kind, retained=session)
         self._live[request.request_id] = lineage, lane
+        if kv.reads_cache(self._manager, request):
+            # The last token is always computed, and with it the rest of its block.
+            known = min(lineage.own.known * self._mark_tokens, job.prefill - 1)
+            job.history = known - known % self._scheduler.block_size
+
+    def hits_at_stake(self, promised: int, blocks: int) -> float:
+        return self._queue.order.value_of_next(promised, blocks, time.monotonic())
+
+    def hit_rate_when_fresh(self) -> float:
+        return self._model.fresh
 
     def will_run(self, jobs: Iterable[Job]) -> None:
         if self._is_partitioned:
@@ -79,17 +96,19 @@ class ManagedCache(KvCache):
             return
         now = time.monotonic()
         lineage, lane = self._live[request.request_id]
-        shared_tokens = lineage.shared_marks * self._stride * self._pool.hash_block_size
+        if finished:
+            del self._live[request.request_id]
+            # Some models end a tool call with a stop token of its own, and others just before it.
+            self._model.released(lineage, tuple(request.output_token_ids[-2:]), now)
+            self.wants(request.request_id, [])
+        lane = lane._replace(kind=lineage.own.kind)
+        shared_tokens = lineage.shared_marks * self._mark_tokens
         groups = self._manager.coordinator.single_type_managers
         held = self._manager.get_blocks(request.request_id).blocks
         for group, blocks in zip(groups, held, strict=False):
             shared = shared_tokens // group.block_size
             self._queue.label(blocks[:shared], lane._replace(kind=SHARED), now)
             self._queue.label(blocks[shared:], lane, now)
-        if finished:
-            del self._live[request.request_id]
-            self._model.released(lineage, now)
-            self.wants(request.request_id, [])
 
     def was_reset(self) -> None:
         self._queue.order.forget()

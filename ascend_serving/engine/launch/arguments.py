@@ -10,6 +10,7 @@ from vllm.usage.usage_lib import UsageContext
 
 from ascend_serving.config import ascend_keys
 from ascend_serving.config.api_keys import read_tenant_keys
+from ascend_serving.config.emulation import EMULATED_HOST
 from ascend_serving.config.launch import Launch
 from ascend_serving.config.launch_line import DRAFT_TABLE, LaunchLine
 from ascend_serving.config.scheduler_choice import OUR_SCHEDULER
@@ -28,7 +29,7 @@ def read_line(args: Any, device: Device, usage: UsageContext | None) -> LaunchLi
     model, drafts = read_model(args)
     default_budget, default_seats = _batch_defaults(args, device, usage)
     config = args.additional_config
-    scheduler_cls = args.scheduler_cls
+    scheduler_cls, transfer = args.scheduler_cls, args.kv_transfer_config
     return LaunchLine(
         model=model,
         device=device,
@@ -62,14 +63,22 @@ def read_line(args: Any, device: Device, usage: UsageContext | None) -> LaunchLi
         pipeline_parallel=args.pipeline_parallel_size,
         context_parallel=args.decode_context_parallel_size * args.prefill_context_parallel_size > 1,
         data_parallel=args.data_parallel_size > 1,
-        kv_connector=bool(args.kv_transfer_config or args.kv_offloading_size),
-        kv_role=args.kv_transfer_config and args.kv_transfer_config.kv_role,
+        cards_on_host=_cards_on_host(args),
+        kv_connector=bool(transfer or args.kv_offloading_size),
+        emulates_host=bool(transfer) and transfer.kv_connector == EMULATED_HOST,
+        kv_role=transfer and transfer.kv_role,
         is_310p=ascend.is_310p(),
         flashcomm2=ascend.asks_for_flashcomm2(config),
         rejected_keys=ascend.rejected(
             ascend_keys.keys_without_effect(config) + ascend_keys.removed_keys(config)
         ),
     )
+
+
+def _cards_on_host(args: Any) -> int:
+    rank = args.tensor_parallel_size * args.pipeline_parallel_size
+    local = args.data_parallel_size_local
+    return max(1, rank * local if local else rank * args.data_parallel_size // args.nnodes)
 
 
 def _batch_defaults(args: Any, device: Device, usage: UsageContext | None) -> tuple[int, int]:

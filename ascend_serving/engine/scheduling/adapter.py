@@ -178,7 +178,7 @@ class AscendScheduler(HookedScheduler):
         for request in left:
             if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
                 _refresh(job := self._jobs[request.request_id], request)
-                self.planner.loading(job)
+                self.planner.loading(job, self._last_scheduled)
                 self.blocked.add_request(request)
             elif request in loads or request in prompts:  # it keeps its place, and its time limit
                 self.waiting.put_back(request)
@@ -205,7 +205,7 @@ class AscendScheduler(HookedScheduler):
         else:
             if keeps_tenants_apart(self.vllm_config):
                 self.pins.keep_apart(request, job.tenant)
-            self.cache.arrived(request, job.tenant, session=terms.session is not None)
+            self.cache.arrived(request, job, session=terms.session is not None)
         self.planner.arrived(job, ready)
 
     def _on_waiting(self, request: Request) -> None:
@@ -214,9 +214,9 @@ class AscendScheduler(HookedScheduler):
             return
         _refresh(job, request)
         if job.admitted and not job.computed:
-            self.planner.preempted(job)
+            self.planner.preempted(job, time.monotonic())
         else:
-            self.planner.returned(job)
+            self.planner.returned(job, time.monotonic())
 
     def _arrival(self, request: Request) -> float:
         """Requests are handed over between steps, so one may have waited for up to a step."""
@@ -247,7 +247,7 @@ class AscendScheduler(HookedScheduler):
                 _refresh(job, self.requests[job.id])
                 # It was preempted with this token in flight.
                 if job in self.planner.waiting and not (job.admitted or output.finished):
-                    self.planner.returned(job)
+                    self.planner.returned(job, now)
         for request, tokens in self.take_ended_turns():
             if job := jobs.pop(request.request_id, None):
                 self.planner.completed(job, tokens, now)

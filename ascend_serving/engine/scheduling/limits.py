@@ -32,6 +32,7 @@ def describe_engine(scheduler: Any, pinned_blocks: int) -> Engine:
         preempts=scheduler.may_displace and (transfer is None or transfer.kv_role != "kv_producer"),
         decode_node=transfer is not None and transfer.kv_role == "kv_consumer",
         has_connector=scheduler.connector is not None,
+        host_tier=transfer is not None and "Offload" in (transfer.kv_connector or ""),
         # The prefill node's clock starts before ours, and the copy takes time too.
         fetch_within=BLOCKS_KEPT.get() / 2,
     )

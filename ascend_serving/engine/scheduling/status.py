@@ -63,6 +63,9 @@ def describe(scheduler: Any, tenant: str | None = None, request_id: str = "") ->
         "pins_ready": scheduler.pins.ready,
         "pinned_tokens": scheduler.pins.tokens,
         "retained_tokens": cache.get("retained_tokens", 0),
+        "sessions_fit": round(policy.gate.fit, 1),
+        "sessions_short_tokens": sum(job.to_compute for job in policy.gate.held),
+        "recomputed_s": policy.gate.recomputed,
         "tenants": {
             name: asdict(policy.ledger.of(name)) | {"evicted_tokens": evicted.get(name, 0)}
             for name in dict.fromkeys(["*", *policy.settings.tenants, *policy.ledger.key_holders])

@@ -21,6 +21,8 @@ class View:
         self._manager = scheduler.kv_cache_manager
         self._pool = self._manager.block_pool
         self._cache = cache
+        self.hits_at_stake = cache.hits_at_stake
+        self.hit_rate_when_fresh = cache.hit_rate_when_fresh
         self._watermark = kv.watermark_blocks(self._manager)
 
     def free_blocks(self) -> int:
@@ -61,7 +63,7 @@ class View:
         return self._scheduler.pause_state != PauseState.UNPAUSED
 
     def ask_connector(self, job: Job) -> Fetch | None:
-        answer = self._scheduler.ask_connector(self._requests[job.id], job.cached)
+        answer = self._scheduler.ask_connector(self._requests[job.id], job.cached, job.recomputes)
         return answer and Fetch(*answer)
 
     def connector_works_ahead(self) -> bool:

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ascend_serving.errors import counted
@@ -46,6 +46,7 @@ class Plan:
     rule_of_thumb_seats: int | None = None
     launch_line: str | None = None
     spread: tuple[float, float] | None = None  # our load with higher costs, and with lower ones
+    by_host_gib: Mapping[int, float] = field(default_factory=dict)  # our users, by a card's GiB
 
     @property
     def profile(self) -> Profile:
@@ -180,6 +181,9 @@ class Plan:
         notes, costs = [self.doubt] if self.doubt else [], self.traffic.costs
         if self.vllm:
             notes.append(f"vLLM is at its best with {self._vllm_line}.")
+        if self.by_host_gib:
+            loads = (f"{self.amount(load)} with {gib}" for gib, load in self.by_host_gib.items())
+            notes.append(f"By cache.host_gib, a replica holds {', '.join(loads)}.")
         if rates := ", ".join(f"{rate:.0%}" for rate in costs.acceptance):
             notes.append(
                 f"Draft tokens are taken to be accepted at {rates}, by position. Give your own "
@@ -244,6 +248,7 @@ class Plan:
         return plan | {
             "profile_error": self.profile.error,
             "range_per_replica": self.spread,
+            "users_by_host_gib": self.by_host_gib,
             "one_replica_attainment": attainment,
             "one_replica_must_shed": shed,
             "max_num_seqs": self.ours.seats,

@@ -27,6 +27,7 @@ class Card(BaseModel):
     # One card's bandwidth in one direction: to the rest of its node, and to other nodes.
     link_gb_s: Figure = 32
     network_gb_s: Figure = 25
+    host_gb_s: Figure = 32  # from host memory; this is PCIe 4.0 x16
     full_mesh: bool = False  # Each pair of cards has its own part of `link_gb_s`, with no switch.
     cards_per_node: Count = 8
     link_latency_us: Microseconds = 10  # of one collective

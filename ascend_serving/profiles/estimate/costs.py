@@ -16,6 +16,7 @@ _ACTIVATION_PASSES = 16
 _STEP_SECONDS = 0.5e-3  # preparing the inputs, and sampling
 # Before it was calibrated, the 910B's estimates of TTFT were off by about this much.
 _UNMEASURED_ERROR = 0.5
+_HOST_LINK_EFFICIENCY = 0.5  # a guess: blocks are copied one by one, and cards share a switch
 _LARGEST_GRAPH = 512  # tokens, by vLLM's default
 _MAX_KV_TOKENS = 200_000_000
 
@@ -45,7 +46,8 @@ def estimate(deployment: Deployment, name: str) -> Profile:
         "shared_token_us": costs.shared_token(),
         "prefill_floor_ms": prefill_floor,
         "draft_ms": costs.draft(),
-        "transfer_us": costs.transfer(),
+        "transfer_us": costs.kv_bytes() / (card.network_gb_s * 1e9 * card.link_efficiency),
+        "host_us": costs.kv_bytes() / (card.host_gb_s * 1e9 * _HOST_LINK_EFFICIENCY),
     }
     units = {"ms": 1e3, "us": 1e6, "ns": 1e9}
     fields: dict[str, Any] = {
@@ -59,6 +61,7 @@ def estimate(deployment: Deployment, name: str) -> Profile:
         expert_share=model.expert_share,
         tile=card.tile,
         kv_tokens=min(deployment.kv_tokens, _MAX_KV_TOKENS),
+        kv_kib=round(costs.kv_bytes() / 1024, 2),
         block_size=card.block_size,
         tensor_parallel_size=deployment.tensor_parallel,
         data_parallel_size=deployment.data_parallel,
@@ -155,7 +158,7 @@ class _Costs:
         body = self.fixed() + self.read(deployment.dense_bytes + deployment.expert_bytes)
         return _STEP_SECONDS + body / self.model.layers + self.read(deployment.head_bytes)
 
-    def transfer(self) -> float:
+    def kv_bytes(self) -> float:
+        """Of one token."""
         mean = self.deployment.mean_context
-        size = sum(self.deployment.kv_bytes(m) * min(1, m.window / mean) for m in self.model.mixers)
-        return size / (self.card.network_gb_s * 1e9 * self.card.link_efficiency)
+        return sum(self.deployment.kv_bytes(m) * min(1, m.window / mean) for m in self.model.mixers)

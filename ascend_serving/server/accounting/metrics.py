@@ -29,6 +29,8 @@ _GAUGES = {
     "new_token_ratio": ("new_token_ratio", "The part of possible output that is expected."),
     "pinned_tokens": ("pinned_tokens", "Cached tokens held by pins."),
     "retained_tokens": ("retained_tokens", "Cached tokens of sessions within their TTL."),
+    "sessions_fit": ("sessions_fit", "Sessions like the recent ones that the KV cache holds."),
+    "sessions_short_tokens": ("sessions_short_tokens", "More cache would let all sessions in."),
 }
 _TENANT_COUNTERS = {
     "requests_met": ("met", "Requests that ended within their target."),
@@ -94,6 +96,11 @@ class EngineMetrics(Collector):
             for engine, status in engines:
                 gauge.add_metric([engine], status[key])
             yield gauge
+        text = "Predicted device time spent on histories that had been evicted."
+        recomputed = CounterMetricFamily(PREFIX + "recomputed_seconds", text, labels=["engine"])
+        for engine, status in engines:
+            recomputed.add_metric([engine], status["recomputed_s"])
+        yield recomputed
         for name, (key, text) in _TENANT_COUNTERS.items():
             counter = CounterMetricFamily(PREFIX + name, text, labels=["engine", "tenant"])
             for engine, status in engines:

@@ -4,10 +4,13 @@ import argparse
 import os
 import re
 
-from ascend_serving.config.emulation import PROFILE_VARIABLE
+from ascend_serving.config.emulation import EMULATED_HOST, PROFILE_VARIABLE
+from ascend_serving.config.scheduler_choice import read_scheduler_keys
 from ascend_serving.errors import UserError
 from ascend_serving.profiles.profile import Profile, read_profile
 
+HOST_TOKENS = "host_tokens"
+_AUTO_TIMES = 4  # the KV cache. This machine's own memory says nothing of the server's.
 _EXECUTOR = "ascend_serving.simulation.emulation.worker.EmulatedExecutor"
 _STAND_IN = "ascend_serving.simulation.emulation.transfer", "EmulatedTransfer"
 # These move KV from card to card, and are driven by the same `kv_transfer_params`.
@@ -39,6 +42,43 @@ def adapt_line(line: argparse.Namespace) -> None:
         line.async_scheduling = False
     if line.kv_transfer_config:
         _choose_connector(line.kv_transfer_config)
+    stand_in_for_host(line, profile)
+
+
+def host_gib_of(line: argparse.Namespace) -> float | str | None:
+    """A simulation sets the line's own `host_gib`, to give vLLM's scheduler the same memory."""
+    if hasattr(line, "host_gib"):
+        return line.host_gib
+    return read_scheduler_keys(line.additional_config or {}).cache.host_gib
+
+
+def stand_in_for_host(line: argparse.Namespace, profile: Profile) -> None:
+    """Select the connector that times a host tier, if the line asks for one."""
+    from vllm.config import KVTransferConfig
+
+    gib = host_gib_of(line)
+    if line.kv_offloading_size:
+        gib = line.kv_offloading_size / (line.tensor_parallel_size or profile.tensor_parallel_size)
+    is_timed = profile.kv_kib and profile.host_us
+    if line.kv_transfer_config or not gib or (gib == "auto" and not is_timed):
+        return
+    if not is_timed:
+        raise UserError(
+            f"{profile.name} does not say what host memory holds. Add kv_kib and host_us to the "
+            "profile, or take out cache.host_gib and --kv-offloading-size."
+        )
+    tokens = (
+        _AUTO_TIMES * profile.kv_tokens if gib == "auto" else float(gib) * 2**20 / profile.kv_kib
+    )
+    line.kv_offloading_size, line.kv_transfer_config = (
+        None,
+        KVTransferConfig(
+            kv_connector=EMULATED_HOST,
+            kv_connector_module_path="ascend_serving.simulation.emulation.offload",
+            kv_role="kv_both",
+            kv_connector_extra_config={HOST_TOKENS: int(tokens)},
+        ),
+    )
 
 
 def _refuse_what_is_not_timed(line: argparse.Namespace) -> None:
@@ -47,7 +87,6 @@ def _refuse_what_is_not_timed(line: argparse.Namespace) -> None:
         "--decode-context-parallel-size": line.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size": line.prefill_context_parallel_size > 1,
         "--enable-elastic-ep": line.enable_elastic_ep,
-        "--kv-offloading-size": line.kv_offloading_size,
     }
     if given := [flag for flag, is_given in flags.items() if is_given]:
         raise UserError(f"--emulate cannot stand in for {' or '.join(given)}. Take it out.")

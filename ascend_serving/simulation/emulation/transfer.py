@@ -30,6 +30,14 @@ def _asks(request: Any, key: str) -> bool:
     return isinstance(params, dict) and bool(params.get(key))
 
 
+def take_due(landings: dict[str, float]) -> set[str]:
+    now = time.monotonic()
+    due = {request_id for request_id, at in landings.items() if at <= now}
+    for request_id in due:
+        del landings[request_id]
+    return due
+
+
 class EmulatedTransfer(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -75,11 +83,7 @@ class EmulatedTransfer(KVConnectorBase_V1, SupportsHMA):
             self._arrivals[request_id] = link_free_at + tokens * self._seconds_a_token
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
-        now = time.monotonic()
-        arrived = {request_id for request_id, at in self._arrivals.items() if at <= now}
-        for request_id in arrived:
-            del self._arrivals[request_id]
-        return None, arrived
+        return None, take_due(self._arrivals)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only after all of its KV has arrived."""
