@@ -22,7 +22,7 @@ class Policy(Planner):
     def step_due(self, now: float) -> None:
         """The engine is about to ask for a plan."""
         self._expire(now)  # after a pause, no step has ended since they were due
-        self._find_on_host()
+        self._find_on_host(now)
         self._review_sessions(now)
         if not self._has_prompts:
             self.bids, self._passed, self.limit = Bids(self.cost, now), {}, Reason.STEP_TOKENS

@@ -94,7 +94,7 @@ class Queues:
             return
         if job in self._loading:
             self.backlog.fetched(job)
-            self._load_cost.landed(job.computed - job.cached, now - self._loading[job])
+            self._load_cost.landed(job.computed - job.cached, self._loading[job], now)
         self._leave(job)
         self._enqueue(job, self.landed)
 
@@ -188,16 +188,15 @@ class Queues:
                 self.gate.arrived(job)
         self._line_up(job)
 
-    def _find_on_host(self) -> None:
+    def _find_on_host(self, now: float) -> None:
         """Or a turn whose history is there would bid as a cold one, and its load begin late."""
         jobs, self._to_find_on_host = self._to_find_on_host, {}
         for job in jobs:
             self._view.lookup(job)
             if (lost := job.history - job.cached) <= 0:
                 continue
-            if self._load_cost.predict(lost) > self.cost.prefill_time(job.cached, lost):
+            if self._load_cost.predict(lost, now) > self.cost.prefill_time(job.cached, lost):
                 job.recomputes = True
-                self._load_cost.skipped()
             else:
                 fetch = self._view.ask_connector(job)
                 job.on_host = job.cached + (lost if fetch is None else fetch.tokens)

@@ -5,6 +5,7 @@ requests. So does vLLM's between the steps of its prefill interval. Most steps a
 Here they are timed from the profile, and the schedulers are told the sum.
 """
 
+import math
 from collections import deque
 from typing import Any
 
@@ -30,6 +31,7 @@ class Coasting(Simulation):
         self._may_coast = not (replica.other_layers or replica.speculation or replica.kv_role) and (
             len(self.schedulers) == 1 or (is_plain and len(self.groups) == 1)
         )
+        self._gate = first.planner.gate if hasattr(first, "planner") else None
         self._has_cadence = is_plain and self._interval > _WORTH_A_COAST
         # The time of the step that an arrival fell into. Drawing it again would lose the stalls.
         self._drawn: float | None = None
@@ -53,11 +55,18 @@ class Coasting(Simulation):
         drawn, self._drawn = self._drawn, None
         return drawn or super()._step_seconds(works)
 
+    @property
+    def _next_choice(self) -> float:
+        """A request comes, or ours looks again at the sessions that it keeps out."""
+        review = self._gate.review_at if self._gate and self._gate.held else math.inf
+        return min(self.clients.due, review)
+
     def _is_quiet(self, group: Group) -> bool:
         running = [scheduler.running for scheduler in self.schedulers]
+        held = len(self._gate.held) if self._gate else 0
         return (
-            0 < sum(map(len, running)) == len(self.requests)
-            and self.clients.due > group.free_at
+            0 < sum(map(len, running)) == len(self.requests) - held
+            and self._next_choice > group.free_at
             and not any(rank.inbox for rank in group.ranks)
             and not any(request.is_prefill_chunk for each in running for request in each)
         )
@@ -84,7 +93,7 @@ class Coasting(Simulation):
         times: list[float] = []
         for _ in range(self._steps_that_fit() if any(decodes) else 0):
             is_deferred = all(decodes) and self._deferred_steps(group) > 0
-            if not (is_deferred or (is_quiet and any(decodes) and self.clients.due > self.now)):
+            if not (is_deferred or (is_quiet and any(decodes) and self._next_choice > self.now)):
                 break
             contexts = [n + len(each) for n, each in zip(contexts, decodes, strict=True)]
             works = [Work(len(each), 0, n) for n, each in zip(contexts, decodes, strict=True)]

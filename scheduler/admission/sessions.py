@@ -18,7 +18,7 @@ _FREE_SHARE = 1 / 7
 # The longest hold, in times that the device needs to compute every live session once.
 _ROTATION = 2.0
 _OF_MAX_WAIT = 2 / 3  # the rest is for the queue, or a held request would be refused
-_REVIEW_SECONDS = 0.25
+_REVIEW_SECONDS = 1.0
 _RECENT_TURNS = 64
 
 
@@ -56,12 +56,14 @@ class SessionGate:
         for job in sorted(self.held, key=lambda job: (-job.urgency, job.arrival)):
             max_wait = settings.tenant(job.tenant).max_wait or settings.queue.wait
             bound, waited = min(longest, _OF_MAX_WAIT * max_wait), now - job.arrival
+            # Blocks that are of no use count as taken by whoever has waited longer for them.
+            ahead, promised = promised, promised + self._new_blocks(job)
             if _is_cold(job) and waited < bound:
-                price = self._price(job, promised, _delayed_by(job, active, settings))
+                price = self._price(job, ahead, _delayed_by(job, active, settings))
                 if price * (1 - (waited / bound) ** 2) > 1:
                     continue
             del self.held[job]
-            job.held, promised = waited, promised + self._new_blocks(job)
+            job.held = waited
             going.append(job)
             active.append(job)
         return going

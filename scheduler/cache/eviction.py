@@ -46,7 +46,7 @@ class _Run:
 
     lane: Lane
     freed: float
-    blocks: OrderedDict[int, None] = field(default_factory=OrderedDict)
+    blocks: OrderedDict[int, None]
 
 
 class FreeBlocks:
@@ -60,6 +60,7 @@ class FreeBlocks:
         self._empty = dict.fromkeys(reversed(blocks))
         self._lanes: dict[Lane, OrderedDict[_Run, None]] = {}
         self._runs: dict[int, _Run] = {}
+        self._begun: _Run | None = None  # the last that blocks were taken from
         self._prefixes: dict[Hashable, Sequence[int]] = {}
         self._wanted: Counter[int] = Counter()
         # Wanted blocks whose turn has come. They stay in `_runs`, but are out of their lanes.
@@ -125,7 +126,7 @@ class FreeBlocks:
     def take(self, count: int, now: float) -> list[int]:
         taken = [self._empty.popitem()[0] for _ in range(min(count, len(self._empty)))]
         while len(taken) < count:
-            run = self._least_valued(now) if self._lanes else None
+            run = self._begun = self._least_valued(now) if self._lanes else None
             within_share = run is None or self._within_share(run.lane.tenant)
             # One tenant's queue must not eat into another's guarantee.
             if run is None or (within_share and self._spares_too_many()):
@@ -170,6 +171,7 @@ class FreeBlocks:
         # Where pauses have a usual length, the run that was freed last may be the one to lose.
         ends = [next(iter(runs)) for runs in self._lanes.values()]
         ends += [next(reversed(runs)) for runs in self._lanes.values()]
+        ends += [self._begun] if self._begun and self._begun.blocks else []
         return min(ends, key=lambda run: self._worth(run, now))
 
     def _worth(self, run: _Run, now: float) -> tuple[bool, int, float, float]:
@@ -179,7 +181,7 @@ class FreeBlocks:
             tier = _RETAINED if age <= settings.session_ttl else _EXPIRED
         if settings.eviction is Eviction.WEIGHTED:
             value = settings.weights.get(lane.tenant, 1) / age if age else math.inf
-        elif settings.eviction is Eviction.LRU or tier == _EXPIRED:
+        elif settings.eviction is Eviction.LRU or tier == _EXPIRED or run is self._begun:
             value = 0.0
         else:
             value = self._model.value(lane.kind, age)

@@ -1,4 +1,4 @@
-"""Two real engines in lock-step on the emulated device: they share a bank, and never hang."""
+"""Two real engines in lock-step on the emulated device: they decide together, and never hang."""
 
 import json
 import os

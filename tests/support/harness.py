@@ -31,6 +31,8 @@ PLAIN = Profile(
     pair_ns=4,
     draft_ms=1.8,
     transfer_us=8.7,
+    host_us=8,
+    kv_kib=128,
     tile=128,
     kv_tokens=310_000,
     block_size=128,
@@ -117,6 +119,7 @@ class Watched(Simulation):
         assert scheduler.get_request_counts() == (0, 0) and not scheduler.requests
         assert not (policy.waiting or policy.prefilling or policy.decoding or policy.backlog.tokens)
         assert not (policy._loading or policy.landed or policy.sessions or scheduler._last_turns)
+        assert not (policy.gate.held or policy._to_find_on_host)
         assert not (scheduler._misses or scheduler._declined_loads)
         assert not (policy._order or policy.quotas._taken or policy.quotas._held)
         assert not (policy._present or policy._by_bound or policy._turns._next)

@@ -9,6 +9,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 
 from ascend_serving.cli.check import check_line
 from ascend_serving.cli.flags import parse_line
+from ascend_serving.config import swap
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.launch import resolve
 from ascend_serving.config.launch_line import DRAFT_TABLE
@@ -311,3 +312,39 @@ def test_llm_raises_where_a_command_exits(qwen):
 @pytest.mark.parametrize("preset", preset_names())
 def test_presets_pass(qwen, preset):
     assert check(qwen, line(f"@{preset}", 8192))["errors"] == []
+
+
+def with_host(gib, flags=""):
+    return line({S: ON | {"cache": {"host_gib": gib}}}, 4096, flags=flags)
+
+
+@pytest.mark.parametrize(
+    ("gib", "flags", "in_all", "warning"),
+    [
+        (24, "-tp 2", 48, None),
+        ("1.5", "--preemption-mode swap --swap-space 9", 1.5, "cache.host_gib wins"),
+        (0, "--preemption-mode swap", None, None),
+        (24, "--kv-offloading-size 8", None, "selects another connector"),
+    ],
+)
+def test_host_gib_is_for_each_card(qwen, gib, flags, in_all, warning):
+    result = check(qwen, with_host(gib, flags), Device.CUDA)
+    assert result.get("swap_gib") == in_all
+    assert [warning in each for each in result["warnings"]] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize(("limit", "each"), [("max", 50), (str(64 << 30), 8)])
+def test_auto_shares_half_of_the_containers_memory_among_the_cards(
+    qwen, monkeypatch, tmp_path, limit, each
+):
+    (tmp_path / "memory.max").write_text(f"{limit}\n")
+    monkeypatch.setattr(swap, "CONTAINER_LIMITS", [tmp_path / "memory.max", tmp_path / "absent"])
+    monkeypatch.setattr(swap.psutil, "virtual_memory", lambda: Mock(available=400 << 30))
+    result = check(qwen, with_host(" Auto", "-tp 2 -dp 2"), Device.CUDA)
+    assert result["swap_gib"] == 2 * each
+
+
+@pytest.mark.parametrize("gib", [-1, "64G", True])
+def test_a_bad_host_gib_says_what_to_give(qwen, gib):
+    (error,) = check(qwen, with_host(gib))["errors"]
+    assert "cache.host_gib is" in error and '"auto" or GiB for each card' in error
