@@ -28,7 +28,7 @@ SWITCHES = {
     "stretch": ("overload", bids, "_OVERLOAD_STRETCH", 0),
     "late_share": ("overload", usage.Usage, "shared", lambda *args: None),
     "withheld": ("tight TPOT", bids, "_WITHHELD", 0),
-    "latency": ("fixed cost", choice, "_LATENCY", 0),
+    "latency": ("light load", choice, "_LATENCY", 0),
     "floor": ("fixed cost", model, "fit_with_floor", lambda *args: (fit.fit(*args), 0.0)),
     "cost_by_size": ("stepped", sizes.CostBySize, "add", lambda *args: None),
     "pace": ("little memory", pace, "_SLOW_DOWN", 1),
@@ -45,6 +45,7 @@ def probes(folder: Path) -> dict[str, Condition]:
         Condition("overload", replace(conv, target=Target(1, 0.05)), 12),
         Condition("tight TPOT", tight, 0.5),
         Condition("fixed cost", replace(conv, profile=on["experts"]), 8.5),
+        Condition("light load", replace(conv, profile=on["eager"], target=Target(5, 0.1)), 4),
         Condition("stepped", replace(conv, profile=on["stepped"], target=Target(2, 0.08)), 6),
         Condition("little memory", conv.with_cache(0.1), math.inf, {"slo": False}),
     ]

@@ -27,7 +27,7 @@ from benchmarks.kept import kept
 from benchmarks.overload import timed_steps
 from benchmarks.workloads import ROOM, Workload, load_agents
 
-_SEEDS, _TURNS = 3, 600
+_SEEDS, _TURNS, _STEPS = 3, 600, 1500
 
 
 class Served(NamedTuple):
@@ -94,15 +94,14 @@ def full(work: Workload, seeds: range) -> None:
 
 
 def ranks(work: Workload, seeds: range) -> None:
-    """The history is what one rank with room for every session would hit."""
-    roomy, users = work.with_cache(ROOM), 16
+    """The sessions fit once, but not on both ranks. One with room hits their whole history."""
+    two, users = replace(work, profile=changed(work.profile, data_parallel_size=2)), 12
 
-    def hits(ranks: int, ours: bool) -> float:
-        on = replace(roomy, profile=changed(roomy.profile, data_parallel_size=ranks))
-        runs = runs_of(on, on.ours() if ours else on.vllm(2048), users, seeds[:1])
-        return runs[0].cache["hit_rate"]
+    def hits(replica: Replica) -> float:
+        return runs_of(work, replica, users, seeds[:1])[0].cache["hit_rate"]
 
-    ours, stock, history = run_all([partial(hits, *c) for c in ((2, True), (2, False), (1, False))])
+    replicas = two.ours(), two.vllm(2048), work.with_cache(ROOM).vllm(2048)
+    ours, stock, history = run_all([partial(hits, replica) for replica in replicas])
     print(
         f"two ranks, {users} users: {ours / history:.0%} of the history hits, and under vLLM "
         f"{stock / history:.0%}"
@@ -122,12 +121,17 @@ def time(work: Workload, seeds: range) -> None:
     sessions = Sessions.of(trace_of_turns(turns, block), np.inf)
 
     def step(replica: Replica) -> float:
-        loop = ClosedLoop(sessions, len(pauses), 400, seeds[0])
+        loop = ClosedLoop(sessions, len(pauses), 10**6, seeds[0])
         simulation = Simulation(loop, replica)
+        profile = simulation.profile
         with simulation.clock():
+            simulation.profile = profile.scaled(0.01)  # to get the cold starts over with
             while not loop.scored and simulation.advance():
                 pass
-        return statistics.fmean(timed_steps(simulation, 10_000))
+            simulation.profile = profile
+            for _ in range(_STEPS):
+                simulation.advance()
+        return statistics.fmean(timed_steps(simulation, _STEPS))
 
     for room in (work.with_cache(30), work):
         ours, stock = step(room.ours()), step(room.vllm(2048))

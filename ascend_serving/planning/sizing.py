@@ -98,16 +98,21 @@ class Sizing:
 
     def by_host_gib(self, ours: Capacity) -> dict[int, float]:
         """What ours would hold with no host tier, a small one and a large one, for each card."""
-        profile, guess, loads = ours.profile, ours.load, {}
+        profile, loads, best = ours.profile, {}, 0.0
         has_tier = profile.host_us and not self.line.kv_transfer_config
         for times in _HOST_TIMES if has_tier and self.replica.switches["prefix_caching"] else ():
             line = copy.copy(self.line)
             line.kv_offloading_size = None
             line.host_gib = gib = math.ceil(times * profile.kv_tokens * profile.kv_kib / 2**20)
             name = f"ascend-serving, with {gib} GiB of host memory,"
-            found = self._search(name, make_replica(line, profile), guess, precision=PRECISION**2)
-            loads[gib] = found.load if found else 0
-            guess = loads[gib] or guess
+            if times or self.replica.host_tokens:
+                # Where more memory adds nobody, one miss shows it.
+                least, replica = self.traffic.above(best, PRECISION**2), make_replica(line, profile)
+                found = self._search(name, replica, least or ours.load, least=least)
+                best = found.load if found else best
+            else:
+                best = ours.load
+            loads[gib] = best
         return loads
 
     def vllm(self) -> Capacity | None:

@@ -16,7 +16,8 @@ from .engine import EngineView
 # Nobody is held while computing evicted histories takes under this part of the device's time.
 _FREE_SHARE = 1 / 7
 # The longest hold, in times that the device needs to compute every live session once.
-_ROTATION = 2.0
+# A longer one gives more turns a minute, and longer waits.
+_ROTATION = 1.25
 _OF_MAX_WAIT = 2 / 3  # the rest is for the queue, or a held request would be refused
 _REVIEW_SECONDS = 1.0
 _RECENT_TURNS = 64
@@ -45,7 +46,7 @@ class SessionGate:
             seconds = self._cost.prefill_time(cached, job.history - cached)
             self.recomputed += seconds
             paid_by = max(self._paid_by, now) + seconds / _FREE_SHARE
-            self._paid_by = min(paid_by, now + self._refill + self._rotation)
+            self._paid_by = min(paid_by, now + self._burst + self._rotation)
 
     def review(
         self, settings: Settings, running: Collection[Job], starting: Collection[Job], now: float
@@ -80,7 +81,12 @@ class SessionGate:
 
     def _longest_hold(self, now: float) -> float:
         """The time until recomputing is back within its free part, after a first burst."""
-        return max(0.0, self._paid_by - now - self._refill) if self._paid_by > now else 0.0
+        return max(0.0, self._paid_by - now - self._burst) if self._paid_by > now else 0.0
+
+    @property
+    def _burst(self) -> float:
+        """One cache full is free too, or a passing peak would hold a turn past `max_ttft_ms`."""
+        return self._refill / _FREE_SHARE
 
     @property
     def _refill(self) -> float:

@@ -10,6 +10,8 @@ from vllm.v1.request import RequestStatus
 from ascend_serving.cli.flags import parse_simulated_line
 from ascend_serving.engine.scheduling.status import describe
 from ascend_serving.errors import UserError
+from ascend_serving.planning.sizing import Sizing, costs_of
+from ascend_serving.planning.trial import Held, Users
 from ascend_serving.simulation.coasting import Coasting
 from ascend_serving.simulation.loop import Simulation
 from ascend_serving.simulation.replica import make_replica, stock_line
@@ -141,6 +143,21 @@ def test_with_host_memory_no_history_is_computed_twice(collapsed):
     assert hit_rate(run.result.records) > 0.85 and run.result.rate > 3 * collapsed.rate
     assert run.scheduler.planner.gate.recomputed < 1
     run.assert_nothing_held()
+
+
+def test_a_plan_counts_more_users_with_host_memory(monkeypatch):
+    line = parse_simulated_line([*FLAGS.split(), "--additional-config", "@agents"])
+    profile = PLAIN.model_copy(update={"kv_tokens": KV // 2})
+    traffic = Users(sessions(), costs_of(line, profile, sessions().trace), 90)
+
+    def fits(self, users, replica, *_):
+        """In place of minutes of simulation."""
+        tokens = replica.host_tokens or replica.profile.kv_tokens
+        return Held(1, 0, 1, 1) if users * 16_000 <= tokens else None
+
+    monkeypatch.setattr(Users, "holds", fits)
+    sizing = Sizing(traffic, line, make_replica(line, profile), 0.9)
+    assert sizing.by_host_gib(sizing.ours()) == {0: 3, 13: 6, 49: 25}
 
 
 def comes_back(laps):

@@ -299,6 +299,8 @@ def test_agents_are_planned_as_users_with_the_range_that_the_profiles_error_impl
         assert side["turns_per_min"] > side["users_per_replica"] and side["attainment"] >= 0.9
     least, most = plan["range_per_replica"]
     assert code == 0 and least <= plan["users_per_replica"] <= most and least < most
+    none, small, large = plan["users_by_host_gib"].values()
+    assert plan["users_per_replica"] == none <= small <= large
 
 
 def test_a_plan_says_when_its_profile_is_only_estimated_and_what_its_error_may_cost():
