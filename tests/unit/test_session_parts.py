@@ -45,7 +45,8 @@ def test_one_prefix_is_evicted_whole_before_the_next_is_begun():
 
 def test_a_small_load_has_a_fixed_cost_and_one_slow_load_misleads_nobody():
     cost = LoadCost()
-    for tokens, seconds in ((100, 0.1), (10_000, 0.3), (10_000, 9)):
+    for tokens, seconds in ((10_000, 9), (100, 0.1), (10_000, 0.3)):
+        assert cost.predict(10_000, 10) == 0
         cost.landed(tokens, 0, seconds)
     assert [cost.predict(n, 10) for n in (10, 5000, 20_000)] == pytest.approx([0.1, 0.3, 0.6])
     assert cost.predict(1000, now=100) == 0

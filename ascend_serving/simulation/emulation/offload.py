@@ -8,22 +8,18 @@ from vllm.distributed.kv_transfer.kv_connector.v1.simple_cpu_offload_connector i
 )
 from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadWorkerMetadata
 
+from ascend_serving.engine.compat.simulation import attention_layer, spec_of
 from ascend_serving.simulation.emulation.launch import HOST_TOKENS, emulated_profile
 from ascend_serving.simulation.emulation.transfer import take_due
 
 
 class EmulatedOffload(SimpleCPUOffloadConnector):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
-        size, self._workers = (
-            vllm_config.cache_config.block_size,
-            vllm_config.parallel_config.world_size,
-        )
+        size = vllm_config.cache_config.block_size
+        self._workers = vllm_config.parallel_config.world_size
         keys = vllm_config.kv_transfer_config.kv_connector_extra_config
         # The connector counts bytes, and those of a cache with no model behind it are few.
-        page = (
-            sum(each.size for each in kv_cache_config.kv_cache_tensors)
-            // kv_cache_config.num_blocks
-        )
+        page = spec_of(attention_layer(size)).page_size_bytes
         keys["cpu_bytes_to_use"] = max(2, keys[HOST_TOKENS] // size) * page * self._workers
         super().__init__(vllm_config, role, kv_cache_config)
         self.worker_handler = None
