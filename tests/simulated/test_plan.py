@@ -292,7 +292,7 @@ def test_agents_are_planned_as_users_with_the_range_that_the_profiles_error_impl
     briefly, capsys
 ):
     words = "plan synthetic-agents --users 100 --requests 24 --ttft-ms 400 --tpot-ms 60"
-    words += " --max-pause 0.1 --prompt-scale 0.125 --output-scale 0.03"
+    words += " --max-pause 0.1 --prompt-scale 0.25 --output-scale 0.03"
     code, (plan,), _ = planned(capsys, words)
     for side in (plan, plan["vllm"]):
         assert side["replicas"] == np.ceil(100 / side["users_per_replica"])

@@ -182,7 +182,9 @@ class Plan:
         if self.vllm:
             notes.append(f"vLLM is at its best with {self._vllm_line}.")
         if self.by_host_gib:
-            loads = (f"{self.amount(load)} with {gib}" for gib, load in self.by_host_gib.items())
+            loads = (
+                f"{self.amount(load)} with {gib} GiB" for gib, load in self.by_host_gib.items()
+            )
             notes.append(f"By cache.host_gib, a replica holds {', '.join(loads)}.")
         if rates := ", ".join(f"{rate:.0%}" for rate in costs.acceptance):
             notes.append(
