@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ascend_serving.config.classes import MAX_TTFT_FACTOR
+from ascend_serving.config.launch.classes import MAX_TTFT_FACTOR
 from ascend_serving.planning.tuner import BUDGET
 from ascend_serving.planning.workers import run_all
 from ascend_serving.scheduler.cost.model import Work

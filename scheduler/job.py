@@ -11,6 +11,7 @@ class Target:
     ttft: float = math.inf
     tpot: float = math.inf  # the mean gap between a request's tokens
     max_ttft: float = math.inf  # the longest wait for a request that has missed `ttft`
+    attainment: float = 0.9  # the share that should meet it. Only plans and reports read this
 
 
 NO_TARGET = Target()

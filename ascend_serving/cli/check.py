@@ -71,8 +71,8 @@ def _resolved(flags: list[str], device: Device) -> dict[str, Any]:
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.usage.usage_lib import UsageContext
 
-    from ascend_serving.config.launch import resolve
-    from ascend_serving.config.request_log import check_request_log
+    from ascend_serving.config.launch.resolve import resolve
+    from ascend_serving.config.sources.request_log import check_request_log
     from ascend_serving.engine.compat.versions import untested_warning
     from ascend_serving.engine.launch.arguments import read_line
     from ascend_serving.engine.launch.hooks import check_keys

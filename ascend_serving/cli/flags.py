@@ -8,7 +8,7 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.model_source import MODELSCOPE, prepare_modelscope
+from ascend_serving.config.sources.model import MODELSCOPE, prepare_modelscope
 
 _OBJECTS_PER_COLLECTION = 100_000
 OLD_FLAGS: dict[str, dict[str, Any]] = {

@@ -21,7 +21,7 @@ from ascend_serving.cli.flags import (
 from ascend_serving.cli.profile import CARDS
 from ascend_serving.cli.quick_check import refuse_flags_quickly
 from ascend_serving.cli.simulate import DEFAULT_PROFILE, split_traces
-from ascend_serving.config.model_source import require_folder
+from ascend_serving.config.sources.model import require_folder
 from ascend_serving.errors import UserError
 
 if TYPE_CHECKING:
@@ -211,7 +211,7 @@ def _sizings(
 
 
 def _scheduler_keys(line: argparse.Namespace) -> "SchedulerKeys":
-    from ascend_serving.config.scheduler_choice import read_scheduler_keys
+    from ascend_serving.config.launch.scheduler_choice import read_scheduler_keys
 
     keys = read_scheduler_keys(line.additional_config)
     if keys.enabled is False:

@@ -35,9 +35,9 @@ Flags = dict[str, str | None]
 
 def refuse_flags_quickly(line: list[str], parser: argparse.ArgumentParser) -> dict[str, Any] | None:
     """Misspelt flags and faults in our keys. Returns --additional-config, if it could be read."""
-    from ascend_serving.config.retired import without_retired
+    from ascend_serving.config.modelarts.retired import without_retired
     from ascend_serving.config.schema import read_our_keys
-    from ascend_serving.config.source import read_additional_config
+    from ascend_serving.config.sources.files import read_additional_config
 
     flags = _read_flags(line)
     if problems := [*_unknown_flags(flags, parser), *_bad_values(flags)]:
@@ -54,8 +54,8 @@ def refuse_flags_quickly(line: list[str], parser: argparse.ArgumentParser) -> di
 
 def refuse_launch_quickly(line: list[str], parser: argparse.ArgumentParser) -> None:
     """Also the model's name, the keys file, and the rules that need no fact of the model."""
-    from ascend_serving.config.api_keys import read_tenant_keys
-    from ascend_serving.config.model_source import prepare_modelscope, require_folder
+    from ascend_serving.config.sources.api_keys import read_tenant_keys
+    from ascend_serving.config.sources.model import prepare_modelscope, require_folder
 
     flags = _read_flags(line)
     if "--help" in flags:
@@ -133,8 +133,8 @@ def _is_plain(flags: Flags) -> bool:
 
 
 def _apply_rules(flags: Flags, config: dict[str, Any], tenants: tuple[str, ...]) -> None:
-    from ascend_serving.config.launch import resolve
-    from ascend_serving.config.launch_line import LaunchLine, Model
+    from ascend_serving.config.launch.line import LaunchLine, Model
+    from ascend_serving.config.launch.resolve import resolve
     from ascend_serving.ops.device import Device
 
     length, budget, seats = (int(flags.get(flag) or 0) for flag in (_LENGTH, _BUDGET, _SEATS))

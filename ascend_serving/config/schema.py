@@ -17,6 +17,7 @@ from pydantic import (
 
 from ascend_serving.config.errors import LaunchError, nearest
 from ascend_serving.scheduler.cache.eviction import Eviction
+from ascend_serving.scheduler.job import NO_TARGET
 from ascend_serving.scheduler.settings import OrderName, PolicyName
 
 SCHEDULER = "ascend_scheduler_config"
@@ -67,6 +68,7 @@ class Slo(Section):
     tpot_ms: Positive
     itl_ms: Positive | None = None
     max_ttft_ms: Positive | None = None
+    attainment: Annotated[Share, Field(gt=0)] = NO_TARGET.attainment
 
     @field_validator("max_ttft_ms")
     @classmethod

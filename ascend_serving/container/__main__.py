@@ -3,7 +3,7 @@
 import os
 import sys
 
-from ascend_serving.config.environment import seconds_from
+from ascend_serving.config.sources.environment import seconds_from
 from ascend_serving.container.command import serve_line
 from ascend_serving.container.supervisor import supervise
 from ascend_serving.errors import UserError

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from ascend_serving.config.emulation import PLATFORM, emulated_device
+from ascend_serving.config.sources.emulation import PLATFORM, emulated_device
 from ascend_serving.ops.device import Device, detect_device, installed_version
 
 NAME = "ascend_serving"

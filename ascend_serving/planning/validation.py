@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ascend_serving.config.request_log import HASH_BLOCK
+from ascend_serving.config.sources.request_log import HASH_BLOCK
 from ascend_serving.profiles.profile import Profile
 from ascend_serving.simulation.coasting import Coasting
 from ascend_serving.simulation.replica import make_replica

@@ -7,7 +7,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.source import read_data
+from ascend_serving.config.sources.files import read_data
 from ascend_serving.errors import UserError
 
 _MAX_BYTES = 1 << 16

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any
 
-from ascend_serving.config.request_log import Outcome, Usage
+from ascend_serving.config.sources.request_log import Outcome, Usage
 from ascend_serving.engine.inputs.terms import Caller
 from ascend_serving.engine.launch.resolved import policy_of
 from ascend_serving.engine.protocol import Terms

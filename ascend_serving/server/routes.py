@@ -8,9 +8,9 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, HTTPException, Query, Request
 
-from ascend_serving.config.emulation import emulated_device
-from ascend_serving.config.request_log import request_log_path
 from ascend_serving.config.schema import SCHEDULER
+from ascend_serving.config.sources.emulation import emulated_device
+from ascend_serving.config.sources.request_log import request_log_path
 from ascend_serving.engine.compat.recording import call_every_engine, within
 from ascend_serving.engine.launch.resolved import policy_of, summary_of
 from ascend_serving.engine.protocol import STATUS, STEPS

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ascend_serving.config.request_log import HASH_BLOCK
+from ascend_serving.config.sources.request_log import HASH_BLOCK
 from ascend_serving.engine.compat.server import CHOOSE_ENGINE
 from ascend_serving.scheduler.ranks.affinity import SLOTS, Affinity
 from ascend_serving.server.accounting.keyed_hashes import prefix_hashes

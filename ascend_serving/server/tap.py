@@ -13,8 +13,8 @@ from typing import Any
 from vllm import envs
 from vllm.v1.engine import FinishReason
 
-from ascend_serving.config.api_keys import has_tenant_keys
-from ascend_serving.config.request_log import request_log_path
+from ascend_serving.config.sources.api_keys import has_tenant_keys
+from ascend_serving.config.sources.request_log import request_log_path
 from ascend_serving.engine import protocol
 from ascend_serving.engine.compat import recording as compat
 from ascend_serving.engine.inputs.terms import cache_salt

@@ -16,7 +16,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.structured_output import StructuredOutputManager
 
-from ascend_serving.config.emulation import PROFILE_VARIABLE
+from ascend_serving.config.sources.emulation import PROFILE_VARIABLE
 from ascend_serving.engine.compat import simulation
 from ascend_serving.engine.launch.arguments import ACCELERATOR_DEFAULTS
 from ascend_serving.engine.launch.checkpoint import cause_of

@@ -14,7 +14,7 @@ from typing import Any
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from ascend_serving.config.request_log import VARIABLE as LOG_VARIABLE
+from ascend_serving.config.sources.request_log import VARIABLE as LOG_VARIABLE
 from ascend_serving.errors import UserError
 from ascend_serving.scheduler.job import EVERYONE_ELSE
 from ascend_serving.traces.clients import Clients

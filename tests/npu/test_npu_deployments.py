@@ -11,9 +11,9 @@ import torch
 import yaml
 
 from ascend_serving.cli.check import check_line
-from ascend_serving.config.ascend_keys import RECOMPUTE
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.scheduler_choice import OUR_SCHEDULER
+from ascend_serving.config.launch.scheduler_choice import OUR_SCHEDULER
+from ascend_serving.config.modelarts.ascend_keys import RECOMPUTE
 from ascend_serving.engine.launch.resolved import launch_of
 from ascend_serving.ops.device import Device
 from ascend_serving.traces.run import Outcome

@@ -4,7 +4,7 @@ import pytest
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
-from ascend_serving.config.scheduler_choice import OUR_SCHEDULER
+from ascend_serving.config.launch.scheduler_choice import OUR_SCHEDULER
 from tests.support.launch_lines import ON, S
 
 LINES = {

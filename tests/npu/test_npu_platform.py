@@ -2,7 +2,7 @@ import pytest
 from vllm.platforms import current_platform
 
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.scheduler_choice import OUR_SCHEDULER
+from ascend_serving.config.launch.scheduler_choice import OUR_SCHEDULER
 from ascend_serving.engine.compat import ascend, check
 from ascend_serving.engine.launch.resolved import launch_of
 from ascend_serving.engine.plugin import cpu_platform

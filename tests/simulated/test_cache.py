@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from ascend_serving.config.cache import Pinned
 from ascend_serving.config.errors import LaunchError
+from ascend_serving.config.launch.cache import Pinned
 from ascend_serving.engine.launch.resolved import launch_of
 from ascend_serving.engine.scheduling.status import describe
 from ascend_serving.traces.run import hit_rate

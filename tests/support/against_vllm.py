@@ -18,7 +18,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
-from ascend_serving.config.ascend_keys import RECOMPUTE
+from ascend_serving.config.modelarts.ascend_keys import RECOMPUTE
 from ascend_serving.engine.compat.scheduler import BLOCKS_KEPT, LOAD_LIMIT
 from ascend_serving.scheduler.job import NO_TARGET, Target
 from ascend_serving.scheduler.settings import OrderName, PolicyName, Tenant

@@ -2,10 +2,10 @@
 
 import pytest
 
-from ascend_serving.config import ascend_keys
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.launch import resolve
-from ascend_serving.config.launch_line import LaunchLine, Model
+from ascend_serving.config.launch.line import LaunchLine, Model
+from ascend_serving.config.launch.resolve import resolve
+from ascend_serving.config.modelarts import ascend_keys
 from ascend_serving.ops.device import Device
 from tests.support.deployments import SLO
 from tests.support.launch_lines import ON, S, T

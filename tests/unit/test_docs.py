@@ -12,9 +12,9 @@ import yaml
 
 from ascend_serving.cli.check import check_line
 from ascend_serving.cli.status import MEANINGS
-from ascend_serving.config.retired import IN_SCHEDULER
+from ascend_serving.config.modelarts.retired import IN_SCHEDULER
 from ascend_serving.config.schema import SchedulerKeys
-from ascend_serving.config.source import preset_names
+from ascend_serving.config.sources.files import preset_names
 from ascend_serving.container.command import VARIABLES, serve_line
 from ascend_serving.ops.device import Device
 from ascend_serving.server.accounting.metrics import PREFIX, EngineMetrics

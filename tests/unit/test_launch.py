@@ -9,11 +9,11 @@ from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 
 from ascend_serving.cli.check import check_line
 from ascend_serving.cli.flags import parse_line
-from ascend_serving.config import swap
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.launch import resolve
-from ascend_serving.config.launch_line import DRAFT_TABLE
-from ascend_serving.config.source import preset_names, read_additional_config
+from ascend_serving.config.launch import swap
+from ascend_serving.config.launch.line import DRAFT_TABLE
+from ascend_serving.config.launch.resolve import resolve
+from ascend_serving.config.sources.files import preset_names, read_additional_config
 from ascend_serving.engine.compat.versions import is_before
 from ascend_serving.engine.launch import configure, hooks
 from ascend_serving.engine.launch.arguments import apply_launch, read_line

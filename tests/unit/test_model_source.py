@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from ascend_serving.config import model_source
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.model_source import MODELSCOPE, json_files_from, prepare_modelscope
+from ascend_serving.config.sources import model as model_source
+from ascend_serving.config.sources.model import MODELSCOPE, json_files_from, prepare_modelscope
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
 from vllm.v1.engine.output_processor import OutputProcessor
 
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.request_log import VARIABLE, LogLine, check_request_log
+from ascend_serving.config.sources.request_log import VARIABLE, LogLine, check_request_log
 from ascend_serving.engine.inputs.terms import Caller, cache_salt, decide
 from ascend_serving.engine.protocol import refusal_output
 from ascend_serving.scheduler.admission.overload import Refusal

@@ -10,7 +10,7 @@ import yaml
 
 from ascend_serving.cli.check import check_line
 from ascend_serving.cli.main import main
-from ascend_serving.config.request_log import LogLine
+from ascend_serving.config.sources.request_log import LogLine
 from ascend_serving.ops.device import Device
 from ascend_serving.planning.reports.report import read_reports, to_json
 from ascend_serving.profiles.estimate.card import read_card

@@ -7,7 +7,7 @@ from vllm import AsyncEngineArgs
 
 from ascend_serving.cli.check import check_line
 from ascend_serving.cli.flags import parse_line
-from ascend_serving.config.api_keys import KEYS
+from ascend_serving.config.sources.api_keys import KEYS
 from ascend_serving.ops.device import Device
 from tests.support.launch_lines import CHUNKING, ON, S, line
 from tests.support.models import write_config

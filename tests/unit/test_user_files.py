@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from ascend_serving.config.api_keys import KEYS, KEYS_FILE, digest, read_tenant_keys
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.schema import read_our_keys
-from ascend_serving.config.source import read_additional_config, read_data
+from ascend_serving.config.sources.api_keys import KEYS, KEYS_FILE, digest, read_tenant_keys
+from ascend_serving.config.sources.files import read_additional_config, read_data
 from tests.support.launch_lines import ON, S
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from ascend_serving.config.ascend_keys import KeyPath
+from ascend_serving.config.modelarts.ascend_keys import KeyPath
 from ascend_serving.engine.compat.symbol import Symbol
 
 IS_310P = Symbol("vllm_ascend.device.device_config:is_310p()", "vllm_ascend.utils:is_310p()")

@@ -7,7 +7,7 @@ node. The ranks rely on it to skip an all-reduce, and may hang if one of them ru
 import functools
 from typing import Any
 
-from ascend_serving.config.scheduler_choice import OUR_SCHEDULER
+from ascend_serving.config.launch.scheduler_choice import OUR_SCHEDULER
 from ascend_serving.engine.compat.ascend import on_npu
 from ascend_serving.engine.compat.recording import SCHEDULER_CLASS
 from ascend_serving.engine.compat.symbol import Symbol

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ascend_serving.config.model_source import not_cached
+from ascend_serving.config.sources.model import not_cached
 from ascend_serving.engine.compat.symbol import Symbol
 
 LIST_FILES = Symbol(

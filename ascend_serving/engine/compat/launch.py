@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ascend_serving.config.launch_line import GraphSizes
+from ascend_serving.config.launch.line import GraphSizes
 from ascend_serving.engine.compat.symbol import Symbol
 from ascend_serving.engine.compat.versions import is_before
 

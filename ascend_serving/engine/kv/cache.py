@@ -7,7 +7,7 @@ from typing import Any
 from vllm.logger import init_logger
 from vllm.v1.request import Request
 
-from ascend_serving.config.cache import CachePlan
+from ascend_serving.config.launch.cache import CachePlan
 from ascend_serving.engine.compat import kv
 from ascend_serving.engine.kv.free_queue import FreeQueue
 from ascend_serving.scheduler.cache.eviction import Eviction, Lane

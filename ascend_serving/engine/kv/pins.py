@@ -10,8 +10,8 @@ from vllm.logger import init_logger
 from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request, RequestStatus
 
-from ascend_serving.config.cache import CachePlan, Pinned
 from ascend_serving.config.errors import LaunchError
+from ascend_serving.config.launch.cache import CachePlan, Pinned
 from ascend_serving.engine.compat import kv
 from ascend_serving.engine.inputs.terms import cache_salt
 from ascend_serving.engine.protocol import read_terms

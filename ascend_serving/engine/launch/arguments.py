@@ -8,13 +8,13 @@ from vllm.config import CUDAGraphMode
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
-from ascend_serving.config import ascend_keys
-from ascend_serving.config.api_keys import read_tenant_keys
-from ascend_serving.config.emulation import EMULATED_HOST
-from ascend_serving.config.launch import Launch
-from ascend_serving.config.launch_line import DRAFT_TABLE, LaunchLine
-from ascend_serving.config.scheduler_choice import OUR_SCHEDULER
+from ascend_serving.config.launch.line import DRAFT_TABLE, LaunchLine
+from ascend_serving.config.launch.resolve import Launch
+from ascend_serving.config.launch.scheduler_choice import OUR_SCHEDULER
+from ascend_serving.config.modelarts import ascend_keys
 from ascend_serving.config.schema import is_ours
+from ascend_serving.config.sources.api_keys import read_tenant_keys
+from ascend_serving.config.sources.emulation import EMULATED_HOST
 from ascend_serving.engine.compat import ascend
 from ascend_serving.engine.compat.launch import captures_full_batch, graph_sizes, policy_flags
 from ascend_serving.engine.launch.checkpoint import read_model

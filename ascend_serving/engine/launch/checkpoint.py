@@ -15,8 +15,8 @@ from vllm.transformers_utils.utils import is_cloud_storage, maybe_model_redirect
 from vllm.utils.torch_utils import resolve_kv_cache_dtype_string
 
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.launch_line import Model
-from ascend_serving.config.model_source import json_files_from
+from ascend_serving.config.launch.line import Model
+from ascend_serving.config.sources.model import json_files_from
 from ascend_serving.engine.launch.chat_prefix import chat_prefix
 
 _ASCEND_QUANT_FILE = "quant_model_description.json"

@@ -9,8 +9,8 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.launch import resolve
-from ascend_serving.config.scheduler_choice import OUR_SCHEDULER
+from ascend_serving.config.launch.resolve import resolve
+from ascend_serving.config.launch.scheduler_choice import OUR_SCHEDULER
 from ascend_serving.config.schema import SCHEDULER
 from ascend_serving.engine.compat.launch import is_diffusion
 from ascend_serving.engine.launch.arguments import apply_launch, read_line

@@ -17,15 +17,15 @@ from typing import Any, NoReturn
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
-from ascend_serving.config import ascend_keys
-from ascend_serving.config.api_keys import has_tenant_keys, read_tenant_keys
-from ascend_serving.config.emulation import emulated_device
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.launch_file import FromFile
-from ascend_serving.config.notices import stray_keys
-from ascend_serving.config.request_log import check_request_log, request_log_path
+from ascend_serving.config.launch.notices import stray_keys
+from ascend_serving.config.modelarts import ascend_keys
 from ascend_serving.config.schema import SCHEDULER, is_ours
-from ascend_serving.config.source import read_additional_config, read_data
+from ascend_serving.config.sources.api_keys import has_tenant_keys, read_tenant_keys
+from ascend_serving.config.sources.emulation import emulated_device
+from ascend_serving.config.sources.files import read_additional_config, read_data
+from ascend_serving.config.sources.launch_file import FromFile
+from ascend_serving.config.sources.request_log import check_request_log, request_log_path
 from ascend_serving.engine.compat import ascend, ascend_recompute, check, hub, server, versions
 from ascend_serving.engine.compat import launch as compat
 from ascend_serving.engine.launch.resolved import keeps_tenants_apart
@@ -226,7 +226,7 @@ def _plain_warnings(args: Any, usage_context: Any) -> Iterable[str]:
     """A line without our keys stays as it is, but our server warns of it as `check` does."""
     ours = getattr(args, "our_command", False) and args.from_command_line
     if ours and versions.is_tested():  # another vLLM may lack what reads the line
-        from ascend_serving.config.launch import resolve
+        from ascend_serving.config.launch.resolve import resolve
         from ascend_serving.engine.launch.arguments import read_line
 
         with contextlib.suppress(UserError, DeviceError):  # only vLLM may refuse such a line

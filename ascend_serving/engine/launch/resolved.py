@@ -9,9 +9,9 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
-from ascend_serving.config.api_keys import has_tenant_keys
-from ascend_serving.config.launch import Launch
-from ascend_serving.config.launch_line import LaunchLine
+from ascend_serving.config.launch.line import LaunchLine
+from ascend_serving.config.launch.resolve import Launch
+from ascend_serving.config.sources.api_keys import has_tenant_keys
 from ascend_serving.scheduler.settings import Settings
 
 

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from ascend_serving.config.emulation import emulated_device
-from ascend_serving.config.launch import Launch
-from ascend_serving.config.launch_line import LaunchLine
+from ascend_serving.config.launch.line import LaunchLine
+from ascend_serving.config.launch.resolve import Launch
+from ascend_serving.config.sources.emulation import emulated_device
 
 
 def summarise(line: LaunchLine, launch: Launch) -> dict[str, Any]:

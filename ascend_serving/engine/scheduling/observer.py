@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from itertools import chain
 from typing import Any
 
-from ascend_serving.config.request_log import request_log_path
+from ascend_serving.config.sources.request_log import request_log_path
 from ascend_serving.engine.compat.recording import SCHEDULER_CLASS
 from ascend_serving.engine.launch.resolved import policy_of
 from ascend_serving.engine.protocol import note_wait

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ascend_serving.config.model_source import json_files_from
+from ascend_serving.config.sources.model import json_files_from
 from ascend_serving.errors import UserError
 from ascend_serving.profiles.estimate.model import Model, describe
 from ascend_serving.profiles.estimate.precision import (

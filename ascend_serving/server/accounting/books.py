@@ -7,8 +7,14 @@ from dataclasses import asdict
 from itertools import starmap
 from typing import Any
 
-from ascend_serving.config.request_log import VERSION, LogLine, Outcome, Usage, request_log_path
 from ascend_serving.config.schema import MAX_NAME
+from ascend_serving.config.sources.request_log import (
+    VERSION,
+    LogLine,
+    Outcome,
+    Usage,
+    request_log_path,
+)
 from ascend_serving.engine.launch.resolved import policy_of
 from ascend_serving.scheduler.job import EVERYONE_ELSE
 from ascend_serving.server.accounting import metrics

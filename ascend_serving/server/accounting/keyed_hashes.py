@@ -6,7 +6,7 @@ from array import array
 from collections import defaultdict
 from typing import Any
 
-from ascend_serving.config.request_log import HASH_BLOCK
+from ascend_serving.config.sources.request_log import HASH_BLOCK
 
 # Python draws this secret when the server starts, and hands it to each API process. It is never
 # written down, so a reader of the log cannot test a guess at a prompt.

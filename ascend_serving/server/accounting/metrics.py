@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from starlette.types import ASGIApp
 from vllm.v1.metrics.prometheus import get_prometheus_registry
 
-from ascend_serving.config.request_log import Outcome, Usage
+from ascend_serving.config.sources.request_log import Outcome, Usage
 from ascend_serving.engine.compat.recording import COLLECT_FROM_PROCESSES
 from ascend_serving.engine.launch.resolved import launch_of, summary_of
 from ascend_serving.scheduler.admission.overload import Refusal

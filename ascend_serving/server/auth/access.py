@@ -7,7 +7,7 @@ from typing import Any
 
 from starlette.datastructures import Headers
 
-from ascend_serving.config.api_keys import digest, metrics_key, read_tenant_keys
+from ascend_serving.config.sources.api_keys import digest, metrics_key, read_tenant_keys
 from ascend_serving.engine.inputs.terms import Caller, ServiceTier, as_name
 from ascend_serving.errors import counted
 from ascend_serving.server.auth.audience import Audience

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from ascend_serving.config.environment import seconds_from
+from ascend_serving.config.sources.environment import seconds_from
 from ascend_serving.engine.compat.recording import call_every_engine
 from ascend_serving.engine.compat.server import CHEAPEST_ENGINE_CALL
 

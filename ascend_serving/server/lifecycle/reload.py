@@ -9,10 +9,16 @@ from typing import Any
 import msgspec
 from vllm.logger import init_logger
 
-from ascend_serving.config.api_keys import keys_file, read_tenant_keys, salvage_tenant_keys
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.launch_file import FromFile
-from ascend_serving.config.reload import Reload, changed_keys, changes, plan_reload, read_again
+from ascend_serving.config.launch.reload import (
+    Reload,
+    changed_keys,
+    changes,
+    plan_reload,
+    read_again,
+)
+from ascend_serving.config.sources.api_keys import keys_file, read_tenant_keys, salvage_tenant_keys
+from ascend_serving.config.sources.launch_file import FromFile
 from ascend_serving.engine.compat.recording import call_every_engine, within
 from ascend_serving.engine.launch.resolved import attach, launch_of, line_of, policy_of, summary_of
 from ascend_serving.engine.launch.summary import summarise

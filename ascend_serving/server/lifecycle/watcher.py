@@ -11,7 +11,7 @@ import psutil
 from vllm.logger import init_logger
 
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.source import read_bytes
+from ascend_serving.config.sources.files import read_bytes
 
 logger = init_logger("vllm.ascend_serving")
 POLL_SECONDS = 1.0

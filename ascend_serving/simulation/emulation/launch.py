@@ -4,8 +4,8 @@ import argparse
 import os
 import re
 
-from ascend_serving.config.emulation import EMULATED_HOST, PROFILE_VARIABLE
-from ascend_serving.config.scheduler_choice import read_scheduler_keys
+from ascend_serving.config.launch.scheduler_choice import read_scheduler_keys
+from ascend_serving.config.sources.emulation import EMULATED_HOST, PROFILE_VARIABLE
 from ascend_serving.errors import UserError
 from ascend_serving.profiles.profile import Profile, read_profile
 

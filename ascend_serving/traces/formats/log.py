@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from ascend_serving.config.request_log import HASH_BLOCK, VERSION, LogLine, Outcome
+from ascend_serving.config.sources.request_log import HASH_BLOCK, VERSION, LogLine, Outcome
 from ascend_serving.errors import counted
 from ascend_serving.traces.formats.columns import MAX_TOKENS, BadTrace, with_mean_answers
 from ascend_serving.traces.prefixes import PrefixWriter

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ascend_serving.config.ascend_keys import OtherScheduler, other_schedulers, recomputes
-from ascend_serving.config.launch_line import LaunchLine
-from ascend_serving.config.retired import without_retired
+from ascend_serving.config.launch.line import LaunchLine
+from ascend_serving.config.modelarts.ascend_keys import OtherScheduler, other_schedulers, recomputes
+from ascend_serving.config.modelarts.retired import without_retired
 from ascend_serving.config.schema import (
     SCHEDULER,
     TURBO,

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.launch_line import LaunchLine
+from ascend_serving.config.launch.line import LaunchLine
 from ascend_serving.config.schema import SchedulerKeys
 from ascend_serving.ops.device import Device
 

@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ascend_serving.config import ascend_keys
-from ascend_serving.config.cache import sharing_of
-from ascend_serving.config.classes import WEIGHTS, has_slo, policy_name
 from ascend_serving.config.errors import nearest
-from ascend_serving.config.launch_line import DRAFT_TABLE, LaunchLine
-from ascend_serving.config.retired import OVERLAPS, TOP_LEVEL, retired_notices
-from ascend_serving.config.scheduler_choice import SchedulerChoice
+from ascend_serving.config.launch.cache import sharing_of
+from ascend_serving.config.launch.classes import WEIGHTS, has_slo, policy_name
+from ascend_serving.config.launch.line import DRAFT_TABLE, LaunchLine
+from ascend_serving.config.launch.scheduler_choice import SchedulerChoice
+from ascend_serving.config.modelarts import ascend_keys
+from ascend_serving.config.modelarts.retired import OVERLAPS, TOP_LEVEL, retired_notices
 from ascend_serving.config.schema import (
     NEAR_MISS,
     SCHEDULER,

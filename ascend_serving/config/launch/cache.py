@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.launch_line import LaunchLine
+from ascend_serving.config.launch.line import LaunchLine
 from ascend_serving.config.schema import SCHEDULER, Pin, SchedulerKeys, read_pin
-from ascend_serving.config.source import read_data, read_text
+from ascend_serving.config.sources.files import read_data, read_text
 from ascend_serving.scheduler.cache.eviction import CacheSettings, Eviction
 from ascend_serving.scheduler.job import EVERYONE_ELSE
 from ascend_serving.scheduler.settings import Tenant

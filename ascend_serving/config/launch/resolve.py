@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from ascend_serving.config.cache import CachePlan, cache_problems, plan_cache, sharing_of
-from ascend_serving.config.classes import (
+from ascend_serving.config.errors import LaunchError
+from ascend_serving.config.launch.cache import CachePlan, cache_problems, plan_cache, sharing_of
+from ascend_serving.config.launch.classes import (
     class_problems,
     has_slo,
     max_gap_of,
@@ -12,15 +13,14 @@ from ascend_serving.config.classes import (
     read_tenants,
     target_of,
 )
-from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.graph import Graph, plan_graph
-from ascend_serving.config.launch_line import LaunchLine
-from ascend_serving.config.notices import notices
-from ascend_serving.config.retired import without_retired
-from ascend_serving.config.rules import broken_rules, round_up
-from ascend_serving.config.scheduler_choice import SchedulerChoice, choose_scheduler
+from ascend_serving.config.launch.graph import Graph, plan_graph
+from ascend_serving.config.launch.line import LaunchLine
+from ascend_serving.config.launch.notices import notices
+from ascend_serving.config.launch.scheduler_choice import SchedulerChoice, choose_scheduler
+from ascend_serving.config.launch.swap import plan_swap
+from ascend_serving.config.modelarts.retired import without_retired
+from ascend_serving.config.modelarts.rules import broken_rules, round_up
 from ascend_serving.config.schema import OverloadKeys, SchedulerKeys, read_our_keys
-from ascend_serving.config.swap import plan_swap
 from ascend_serving.scheduler.settings import OrderName, QueueLimits, Settings
 
 CHUNK_SIZE = 2048

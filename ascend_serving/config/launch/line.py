@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ascend_serving.config.ascend_keys import KeyPath
+from ascend_serving.config.modelarts.ascend_keys import KeyPath
 from ascend_serving.config.schema import Pin
 from ascend_serving.ops.device import Device
 

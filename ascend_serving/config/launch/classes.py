@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.launch_line import LaunchLine
+from ascend_serving.config.launch.line import LaunchLine
 from ascend_serving.config.schema import SCHEDULER, SchedulerKeys, Slo
 from ascend_serving.config.schema import Tenant as TenantKeys
 from ascend_serving.scheduler.job import NO_TARGET, Target
@@ -28,7 +28,7 @@ def target_of(slo: Slo | None) -> Target:
     if slo is None:
         return NO_TARGET
     longest = slo.max_ttft_ms or MAX_TTFT_FACTOR * slo.ttft_ms
-    return Target(slo.ttft_ms / 1000, slo.tpot_ms / 1000, longest / 1000)
+    return Target(slo.ttft_ms / 1000, slo.tpot_ms / 1000, longest / 1000, slo.attainment)
 
 
 def max_gap_of(slo: Slo | None) -> float:

@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.launch import Launch, resolve
-from ascend_serving.config.launch_file import FromFile
-from ascend_serving.config.launch_line import LaunchLine
-from ascend_serving.config.retired import without_retired
-from ascend_serving.config.scheduler_choice import choose_scheduler
+from ascend_serving.config.launch.line import LaunchLine
+from ascend_serving.config.launch.resolve import Launch, resolve
+from ascend_serving.config.launch.scheduler_choice import choose_scheduler
+from ascend_serving.config.modelarts.retired import without_retired
 from ascend_serving.config.schema import (
     SCHEDULER,
     TURBO,
@@ -18,7 +17,8 @@ from ascend_serving.config.schema import (
     SchedulerKeys,
     read_our_keys,
 )
-from ascend_serving.config.source import read_data
+from ascend_serving.config.sources.files import read_data
+from ascend_serving.config.sources.launch_file import FromFile
 from ascend_serving.scheduler.cache.eviction import Eviction
 from ascend_serving.scheduler.settings import NEED_RESTART
 

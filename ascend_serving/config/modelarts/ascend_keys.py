@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from ascend_serving.config.retired import TOP_LEVEL
+from ascend_serving.config.modelarts.retired import TOP_LEVEL
 from ascend_serving.config.schema import SchedulerKeys
 
 KeyPath = tuple[str, ...]

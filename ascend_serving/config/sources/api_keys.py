@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.schema import MAX_NAME
-from ascend_serving.config.source import read_text
+from ascend_serving.config.sources.files import read_text
 
 KEYS, KEYS_FILE = "ASCEND_SERVING_API_KEYS", "ASCEND_SERVING_API_KEYS_FILE"
 METRICS_KEY = "ASCEND_SERVING_METRICS_KEY"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ascend_serving.config.launch_line import GraphSizes, LaunchLine
+from ascend_serving.config.launch.line import GraphSizes, LaunchLine
 from ascend_serving.config.schema import TORCHAIR, OurKeys
 from ascend_serving.ops.device import Device
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.launch_file import FromFile
-from ascend_serving.config.parse import parse_json, parse_yaml
 from ascend_serving.config.schema import is_ours
+from ascend_serving.config.sources.launch_file import FromFile
+from ascend_serving.config.sources.parse import parse_json, parse_yaml
 
 MAX_BYTES = 1 << 20
 

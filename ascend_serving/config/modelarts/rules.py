@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from ascend_serving.config.launch_line import LaunchLine
-from ascend_serving.config.scheduler_choice import SchedulerChoice
+from ascend_serving.config.launch.line import LaunchLine
+from ascend_serving.config.launch.scheduler_choice import SchedulerChoice
 
 BUDGET_UNIT = 256
 _BUDGET = "--max-num-batched-tokens"

@@ -1,0 +1,1 @@
+"""What a launch line resolves to."""

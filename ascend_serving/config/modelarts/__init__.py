@@ -1,0 +1,1 @@
+"""The keys and rules that ModelArts and vllm-ascend document."""

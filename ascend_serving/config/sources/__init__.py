@@ -1,0 +1,1 @@
+"""Where settings come from: files, the environment and a model's folder."""
