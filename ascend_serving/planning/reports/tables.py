@@ -93,20 +93,20 @@ def target(report: Report) -> str:
 
 def as_tables(report: Report) -> Iterator[Table]:
     # Text() keeps a server's or a user's words from being read as markup.
-    table = Table(title=Text(report.label), caption=Text(report.source), show_header=False)
+    whole = Table(title=Text(report.label), caption=Text(report.source), show_header=False)
     rows = {load_name(report): load(report), "target": target(report)}
     for group in figures(report).values():
         rows |= {name: value for name, value in group.items() if value != "-"}
     for name, value in (rows | {"switches": switches(report)}).items():
-        table.add_row(name, Text(value))
+        whole.add_row(name, Text(value))
     for message, count in report.error_messages.items():
-        table.add_row(f"failed x{count}", Text(message))
-    yield table
+        whole.add_row(f"failed x{count}", Text(message))
+    yield whole
     for name in class_figures(report.classes[0]) if report.classes else ():
-        yield _table("class", [(part.name, class_figures(part)[name]) for part in report.classes])
+        yield table("class", [(part.name, class_figures(part)[name]) for part in report.classes])
 
 
-def _table(corner: str, rows: Sequence[tuple[str, Mapping[str, str]]]) -> Table:
+def table(corner: str, rows: Sequence[tuple[str, Mapping[str, str]]]) -> Table:
     table = Table(corner, box=None, padding=(0, 2, 0, 0), pad_edge=False)
     for name in rows[0][1]:
         table.add_column(name, justify="right")
@@ -129,16 +129,16 @@ def plans_as_text(plans: Sequence[Plan], told: Sequence[Plan]) -> Iterator[Rende
         if len(plans) == 1:
             yield Text(plan.heading)
         if plan.ours or plan.vllm:
-            yield _table("", side_by_side(plan))
+            yield table("", side_by_side(plan))
             yield Text("\n".join(["", *plan.notes(), ""]))
         if plan.launch_line:
             yield Text(plan.launch_line + "\n", no_wrap=True)
     for profile in (plan.profile for plan in told if len(plans) > len(told)):
         yield Text(f"What each target costs on {profile.name}:")
-        yield _table("", [("", plan.row()) for plan in plans if plan.profile is profile])
+        yield table("", [("", plan.row()) for plan in plans if plan.profile is profile])
 
 
 def splits_as_text(splits: Splits) -> Iterator[RenderableType]:
     verdict, *details = plans_as_text([splits.best], [splits.best])
-    yield from (verdict, Text(splits.verdict + "\n"), _table("split", splits.rows()), Text())
+    yield from (verdict, Text(splits.verdict + "\n"), table("split", splits.rows()), Text())
     yield from details
