@@ -1,6 +1,15 @@
 """Published runs on Ascend cards, as deployments that the estimator can describe.
 
-The table has one run a row, in the words of its source. docs/profiles.md lists the sources.
+The table has one run a row, in the words of its source. It is not ours to ship. A model collected
+the rows, and inferred the split and the lengths of some from their authors' scripts. The sources:
+
+- Ascend/msmodeling, its reference timings: single steps, with batch, context and parallelism.
+- vllm-project/vllm-ascend, pull requests 4526, 5228, 5951 and 7376, and its tutorials on suffix
+  decoding, Kimi-K2-Thinking and Qwen3-Next: sweeps over concurrency.
+- FreedomIntelligence/AccelMark, its verified results: lone requests, and sweeps over the rate.
+
+It leaves out CI thresholds, other engines, software before vLLM 0.10, served runs with drafts,
+rates past a server's capacity, and rows that do not state the card or the split.
 """
 
 import csv

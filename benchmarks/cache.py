@@ -1,6 +1,10 @@
 """The prefix-cache figures in docs/benchmarks.md: simulated, against vLLM's scheduler and its LRU.
 
 python -m benchmarks.cache TRACES [--only sessions,mooncake,others,partition,once]
+
+The device is the fast 8B, with a budget of 2,048 and equal memory for both. `mooncake` runs the
+whole trace. `sessions` has 256 named sessions of 8 turns, with enough one-off traffic to flush an
+LRU cache between turns.
 """
 
 import argparse

@@ -4,6 +4,11 @@
 
 CONFIGS holds models' configs as ORG--NAME_config.json, as a checkout of aiconfigurator does. Each
 run is simulated with constants that were fitted without its model. Exits 1 if a target is missed.
+
+Ten constants are fitted for the A2 cards and ten for the A3: four efficiencies and six times. A
+profile's `error` is the larger of its cards' median errors in TTFT and TPOT. Under load on A2 the
+estimated TTFT is too low, because the sources' means include a slow first wave of requests, which
+we do not model.
 """
 
 import argparse

@@ -1,6 +1,14 @@
 """Hard conditions and a random sweep, in which ours must never be worse than vLLM's scheduler.
 
 python -m benchmarks.conditions TRACES [--kernels FOLDER] [--only hard,edges,sweep] [--seeds 0 40]
+
+Ours has default settings. It is held against the best of vLLM's likeliest lines and its budgets of
+512 and 2,048. A seventh of the random draws are closed loops of agents, and 200 draws take about 30
+minutes.
+
+--kernels adds a device, which the published figures leave out. It takes the folder of
+Llama-3.1-8B's kernel timings on an RTX PRO 6000, from `profiler/perf/` in casys-kaist/LLMServingSim
+(CASYS Lab, KAIST; MIT licence).
 """
 
 import argparse

@@ -1,6 +1,10 @@
 """Speculation, and each side of a disaggregated pair, against vLLM's scheduler, in simulation.
 
 python -m benchmarks.deployments TRACES [--only speculation,nodes] [--accepted 0.6]
+
+Ours may draft up to 3 tokens, and vLLM gets its best fixed length. Each draft token is accepted at
+the given rate if those before it were. Each node is simulated alone, and a prefill node is held to
+the TTFT only.
 """
 
 import argparse

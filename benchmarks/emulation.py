@@ -3,6 +3,8 @@
     python -m benchmarks.emulation [--profile P] [--rate R] [--requests N]
 
 Exits 1 if a median TTFT or TPOT differs by over 10%. The server and the client need a core each.
+
+A replayed TTFT is longer, since the simulation leaves out the client and the HTTP server.
 """
 
 import argparse

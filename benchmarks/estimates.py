@@ -5,6 +5,15 @@
 MEASURED has a folder for each of LLMServingSim's example runs on RTX PRO 6000 cards, with its
 `meta.json` and `requests.jsonl`. Each run's requests go through vLLM's scheduler in simulation,
 with its launch flags. Exits 1 if a mean TPOT or a throughput is off by over 15%.
+
+The runs are in `bench/examples/` of casys-kaist/LLMServingSim at 5daddb2, and were measured at
+KAIST with vLLM 0.19. The default constants were chosen with their kernel timings in view.
+
+CHECKOUT is ai-dynamo/aiconfigurator at 095f58a, which publishes vLLM's mean TPOT on H100 and H200
+at fixed concurrency. Those rows had no part in the constants. Each is compared with a steady
+batch's step, plus its share of prefill. That charges each answer with the prefill of a whole batch,
+which may overstate the error for long prompts with short answers. Thirteen Qwen3-235B rows name a
+single card, which cannot hold that model, and count as misses.
 """
 
 import argparse

@@ -7,6 +7,10 @@ TUTORIALS is vllm-ascend's `docs/source/tutorials/models`, and CONFIGS is aiconf
 `model_configs`. The first command runs `check`. The second also has the real NPU platform build
 each line's config, with and without the `slo`, and compares them. Exits 1 if we change a line's
 own options, or refuse it for a reason that is not in TRUE_REASONS.
+
+The published figures use vllm-project/vllm-ascend at 182b75e and ai-dynamo/aiconfigurator at
+095f58a. The configs are the nearest public ones, or the defaults of `transformers`. Draft models
+and quantisation files are stand-ins, and flags that need a tokenizer or a host are left out.
 """
 
 import argparse
