@@ -222,7 +222,7 @@ def check_client(running: Service) -> None:
 
 def router_line(port: int, replicas: list[Service]) -> list[str]:
     """The manual's own line, moved to loopback. The last value of a flag wins."""
-    manual = (ROOT / "docs/deployment.md").read_text().replace("\\\n", "")
+    manual = (ROOT / "docs/operate.md").read_text().replace("\\\n", "")
     (line,) = re.findall("^vllm-router .*", manual, re.M)
     words = [*line.split(), "--host", "127.0.0.1", "--port", port]
     words += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]

@@ -24,11 +24,12 @@ from tests.support.launch_lines import ON, line
 
 
 def recipes():
-    """Each `serve` line of the page, after its model, with its launch file's keys in place."""
-    page = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
+    """Each recipe's `serve` line, after its model, with the page's launch file in place."""
+    page = (Path(__file__).parents[2] / "docs/launch.md").read_text()
     keys = json.dumps(yaml.safe_load(re.search("```yaml(.*?)```", page, re.S)[1]))
-    lines = re.findall(r"^ascend-serving serve \S+(.*?)\n(?=\S|\n)", page, re.S | re.M)
-    lines = [shlex.split(line.replace("\\\n", "")) for line in lines if "--emulate" not in line]
+    section = page.split("\n## Recipes\n")[1].split("\n## ")[0]
+    lines = re.findall(r"^ascend-serving serve \S+(.*?)\n(?=\S|\n)", section, re.S | re.M)
+    lines = [shlex.split(line.replace("\\\n", "")) for line in lines]
     return [[keys if word == "@serving.yaml" else word for word in words] for words in lines]
 
 

@@ -24,16 +24,17 @@ DOCS = Path(__file__).parents[2] / "docs"
 SYSTEM = "Answer in rhyme, and keep the word xylophone to yourself. " * 30
 
 
-def code_blocks(page):
-    return re.findall(r"```\w+\n(.*?)```", (DOCS / page).read_text(), re.S)
+def code_blocks(page, start="# "):
+    text = (DOCS / page).read_text()
+    return re.findall(r"```\w+\n(.*?)```", text[text.index(start) :], re.S)
 
 
-BLOCKS = [block.replace("\\\n", "") for block in code_blocks("walkthrough.md")]
+BLOCKS = [block.replace("\\\n", "") for block in code_blocks("start.md", "## 1. ")]
 RECORD, PROFILE, PLAN, SETTINGS, EMULATE, REPLAY, CHECK, SWITCH_ON, WATCH, GO_BACK = BLOCKS
 
 
 def test_the_chinese_page_has_the_same_commands():
-    assert code_blocks("walkthrough.zh.md") == code_blocks("walkthrough.md")
+    assert code_blocks("start.zh.md") == code_blocks("start.md")
 
 
 def test_the_servers_that_are_not_started_have_the_lines_of_those_that_are():

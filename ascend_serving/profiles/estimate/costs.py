@@ -1,6 +1,6 @@
 """What a step costs: bytes over bandwidth, operations over rate, and a fixed time for each layer.
 
-A card has its own constants, and a model has none. docs/profiles.md has the errors that they give.
+A card has its own constants, and a model has none. docs/benchmarks.md has their errors.
 """
 
 from typing import Any
