@@ -262,7 +262,7 @@ class TestTheFile:
 
 
 def test_every_key_refusal_and_series_is_documented():
-    page = (DEPLOY.parent / "docs/monitoring.md").read_text()
+    page = (DEPLOY.parent / "docs/operate.md").read_text()
     series = [
         metric.name.removeprefix(PREFIX) + "_total" * (metric.type == "counter")
         for metric in REGISTRY.collect()
