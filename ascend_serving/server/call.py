@@ -35,6 +35,7 @@ class Choice:
     first_token_at: float | None = None
     last_token_at: float = 0
     waited_for: str | None = None
+    has_ended: bool = False
 
 
 @dataclass

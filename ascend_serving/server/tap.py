@@ -106,6 +106,7 @@ def _process_outputs(original: Any, processor: Any, outputs: Any, *args: Any, **
             _count(output, now, *found)
             if output.request_id not in processor.request_states:
                 del _running[output.request_id]
+                found[1].has_ended = output.finish_reason is not FinishReason.ABORT
     return result
 
 

@@ -20,7 +20,8 @@ from ascend_serving.config.sources.request_log import VARIABLE, LogLine, check_r
 from ascend_serving.engine.inputs.terms import Caller, cache_salt, decide
 from ascend_serving.engine.protocol import refusal_output
 from ascend_serving.scheduler.admission.overload import Refusal
-from ascend_serving.scheduler.settings import Settings
+from ascend_serving.scheduler.job import Target
+from ascend_serving.scheduler.settings import Settings, Tenant
 from ascend_serving.server import middleware, tap  # noqa: F401 (it installs the tap)
 from ascend_serving.server.accounting import log_writer
 from ascend_serving.server.accounting.books import Books
@@ -53,17 +54,19 @@ class Server:
         self.processor = OutputProcessor(None, **{stats: False})
         self.launch = SimpleNamespace(policy=None, sharing="all")
         config = SimpleNamespace(scheduler_config=SimpleNamespace(ascend_serving=self.launch))
+        config.model_config = SimpleNamespace(served_model_name="m")
         self._engine, self._books = SimpleNamespace(vllm_config=config), Books(config, [])
 
     @contextlib.contextmanager
-    def call(self, status, caller=None, prompt=True):
+    def call(self, status, caller=None, prompt=True, **claims):
         caller = caller or Caller(self.tenant, by_key=True)
         call = Call(self._engine, None, self._books.enter, "mine", caller=caller)
         token = current.set(call)
         with call.held(), contextlib.ExitStack() as stack:
             stack.callback(current.reset, token)
             if prompt:
-                call.prompts = [Prompt("call", decide(caller, None, None), call.arrival, 200, 9, 1)]
+                terms = decide(caller, self.launch.policy, SimpleNamespace(extra_args=claims))
+                call.prompts = [Prompt("call", terms, call.arrival, 200, 9, 1)]
                 request = tap.Request("call", call, call.prompts[0], call.batch)
                 stack.enter_context(tap.following(request))
             yield call
@@ -117,6 +120,37 @@ def test_a_client_that_leaves_is_counted_apart_for_what_was_computed(server):
         server.processor.abort_requests(["started", "waiting"], internal=True)
     assert server.lines("outcome", "output_length") == [("cancelled", 3), ("cancelled", 0)]
     assert (server.tokens("cancelled"), server.tokens("completed")) == ([200, 3], [0, 0])
+
+
+def test_a_choice_that_was_cut_short_says_when(server):
+    with server.call(200):
+        server.start("whole")
+        server.start("waiting", 1)
+        server.emit("whole", 3, FinishReason.STOP)
+        server.processor.abort_requests(["waiting"], internal=True)
+    (whole,), (waiting,) = server.lines("cancelled_after_ms")
+    assert whole is None and waiting >= 0
+
+
+def test_a_line_has_the_model_the_scheduler_and_the_target_that_it_was_served_by(server):
+    with server.call(503):
+        pass
+    tenants = {"a": Tenant(target=Target(5, 0.08, attainment=0.99)), "b": Tenant(background=True)}
+    server.launch.policy = Settings(512, target=Target(1.5, 0.06), tenants=tenants)
+    calls = [("a", {}), ("a", {"prompt": False}), ("b", {}), ("b", {"prompt": False})]
+    for tenant, more in (*calls, ("c", {"ttft_ms": 200}), (None, {"ttft_ms": 1e300})):
+        with server.call(503, Caller(tenant), **more):
+            pass
+    assert server.lines("model", "scheduler") == [("m", "vllm")] + [("m", "ascend")] * 6
+    assert [
+        (own and [*own.values()], late) for own, late in server.lines("target", "background")
+    ] == [
+        (None, False),
+        *[([5000, 80, 0.99], False)] * 2,
+        *[(None, True)] * 2,
+        ([200, 60, 0.9], False),
+        ([None, 60, 0.9], False),
+    ]
 
 
 def test_a_call_that_the_scheduler_refuses_is_one_refusal_and_no_tokens(server):

@@ -9,12 +9,16 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 
 from ascend_serving.config.errors import LaunchError
+from ascend_serving.config.schema import MAX_NAME
+from ascend_serving.scheduler.job import NO_TARGET
 
 VARIABLE = "ASCEND_SERVING_REQUEST_LOG"
-VERSION = 1
+VERSION = 1  # a new key with a default leaves it as it is
 HASH_BLOCK = 64  # the prompt tokens that one of `hash_ids` stands for
 
 Count = Annotated[int, Field(ge=0, le=10_000_000)]
+MAX_MS = 1e14
+Milliseconds = Annotated[float, Field(ge=0, lt=MAX_MS)]
 
 
 class Outcome(str, Enum):
@@ -28,9 +32,9 @@ class Outcome(str, Enum):
 class Usage:
     """The tokens that are billed."""
 
-    prompt_tokens: int = 0
-    cached_tokens: int = 0  # among those of the prompt
-    output_tokens: int = 0
+    prompt_tokens: Count = 0
+    cached_tokens: Count = 0  # among those of the prompt
+    output_tokens: Count = 0
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(
@@ -44,17 +48,27 @@ class Usage:
         return self.prompt_tokens + self.output_tokens
 
 
+@dataclass(frozen=True)
+class LoggedTarget:
+    ttft_ms: Milliseconds | None = None
+    tpot_ms: Milliseconds | None = None
+    attainment: Annotated[float, Field(gt=0, le=1)] = NO_TARGET.attainment
+
+
 class LogLine(BaseModel):
     """One choice of one prompt. The keys that Mooncake's traces have mean the same here."""
 
     log_version: int
-    timestamp: Annotated[float, Field(ge=0, lt=1e14)]  # its arrival, in Unix milliseconds
+    timestamp: Milliseconds  # its arrival, in Unix time
     id: str | None = None
     choice: int = 0
+    model: str | None = None
+    scheduler: str | None = None
     tenant: str | None = None
     session: str | None = None  # a keyed hash
     priority: int = 0
     background: bool = False
+    target: LoggedTarget | None = None
     outcome: Outcome
     status: int | None = None
     refusal: str | None = None
@@ -62,12 +76,27 @@ class LogLine(BaseModel):
     input_length: Count | None = None
     cached_tokens: Count = 0
     output_length: Count = 0
-    usage: Usage = Usage()  # its part of the call's, so that any lines can be added up
+    usage: Usage | None = None  # its part of the call's, so that any lines can be added up
     max_tokens: int | None = None
-    ttft_ms: float | None = None
-    tpot_ms: float | None = None
+    ttft_ms: Milliseconds | None = None
+    tpot_ms: Milliseconds | None = None
+    cancelled_after_ms: Milliseconds | None = None  # from its arrival, unless its answer was whole
     waited_for: str | None = None
     hash_ids: list[int] = []
+
+    def billed(self) -> Usage:
+        """The first release wrote no `usage`, and billed by this rule."""
+        if self.usage:
+            return self.usage
+        if self.outcome in (Outcome.REFUSED, Outcome.FAILED) or self.ttft_ms is None:
+            return Usage()
+        prompt = (0, 0) if self.choice else (self.input_length or 0, self.cached_tokens)
+        return Usage(*prompt, self.output_length)
+
+
+def printable(name: str) -> str:
+    """Clients choose these names, and must not be able to spoil a line or a terminal."""
+    return "".join(c if c.isprintable() else "\ufffd" for c in name[:MAX_NAME])
 
 
 def request_log_path() -> Path | None:

@@ -7,16 +7,21 @@ from dataclasses import asdict
 from itertools import starmap
 from typing import Any
 
-from ascend_serving.config.schema import MAX_NAME
 from ascend_serving.config.sources.request_log import (
+    MAX_MS,
     VERSION,
+    LoggedTarget,
     LogLine,
     Outcome,
     Usage,
+    printable,
     request_log_path,
 )
+from ascend_serving.engine.inputs.terms import decide
 from ascend_serving.engine.launch.resolved import policy_of
+from ascend_serving.engine.protocol import Terms
 from ascend_serving.scheduler.job import EVERYONE_ELSE
+from ascend_serving.scheduler.settings import Settings
 from ascend_serving.server.accounting import metrics
 from ascend_serving.server.accounting.keyed_hashes import session_hash
 from ascend_serving.server.accounting.log_writer import LogWriter
@@ -55,18 +60,25 @@ class Books:
             return
         common: dict[str, Any] = {
             "log_version": VERSION,
-            "tenant": _printable(call.tenant),
+            "model": self._config.model_config.served_model_name,
+            "scheduler": "ascend" if policy else "vllm",
+            "tenant": call.tenant and printable(call.tenant),
             "status": call.status,
             "outcome": outcome,
             "refusal": refusal,
         }
-        sign = 1 if policy and policy.higher_first else -1
-        lines: list[dict[str, Any]] = [
-            _fields(prompt, choice, sign) | {"choice": number, "usage": usage}
-            for prompt, number, choice, usage in call.lines()
-        ]
-        for fields in lines or [{"timestamp": _unix_ms(call.arrival), "id": _printable(call.id)}]:
-            line = LogLine.model_construct(**common | fields)
+        lines = list(call.lines())
+        if not lines:  # it ended before its prompt was read
+            terms = decide(call.caller, policy, None)
+            lines = [(Prompt(call.id or "", terms, call.arrival, 0, None, 1), 0, Choice(), Usage())]
+        fields: dict[str, Any]
+        for prompt, number, choice, usage in lines:
+            fields = common | _fields(prompt, choice, policy) | {"choice": number, "usage": usage}
+            if not call.prompts:
+                fields["input_length"] = None
+            if outcome is Outcome.CANCELLED and not choice.has_ended:
+                fields["cancelled_after_ms"] = _ms(time.monotonic() - prompt.arrival)
+            line = LogLine.model_construct(**fields)
             self.log.write(line.model_dump_json().encode() + b"\n")
 
 
@@ -80,14 +92,15 @@ def _times(prompt: Prompt, choice: Choice) -> dict[str, Any]:
     }
 
 
-def _fields(prompt: Prompt, choice: Choice, priority_sign: int) -> dict[str, Any]:
+def _fields(prompt: Prompt, choice: Choice, policy: Settings | None) -> dict[str, Any]:
     terms, times = prompt.terms, _times(prompt, choice)
     return {
         "timestamp": _unix_ms(prompt.arrival),
-        "id": _printable(prompt.id),
+        "id": printable(prompt.id) or None,
         "session": terms.session and session_hash(terms.session),
-        "priority": priority_sign * terms.urgency,
+        "priority": terms.urgency if policy and policy.higher_first else -terms.urgency,
         "background": terms.background,
+        "target": _target(terms, policy) if policy and not terms.background else None,
         "input_length": prompt.tokens,
         "cached_tokens": prompt.cached,
         "output_length": choice.tokens,
@@ -99,14 +112,17 @@ def _fields(prompt: Prompt, choice: Choice, priority_sign: int) -> dict[str, Any
     }
 
 
+def _target(terms: Terms, policy: Settings) -> LoggedTarget | None:
+    tenants = policy.target_of(terms.tenant or EVERYONE_ELSE)
+    limits = terms.ttft_ms or _ms(tenants.ttft), terms.tpot_ms or _ms(tenants.tpot)
+    # A client may ask for any number, and one out of range would make its line unreadable.
+    ttft, tpot = (ms if ms < MAX_MS else None for ms in limits)
+    return LoggedTarget(ttft, tpot, tenants.attainment) if ttft or tpot else None
+
+
 def _ms(seconds: float) -> float:
     return round(seconds * 1000, 2)
 
 
 def _unix_ms(monotonic: float) -> float:
     return _ms(time.time() - time.monotonic() + monotonic)
-
-
-def _printable(name: str | None) -> str | None:
-    """Clients choose these names, and must not be able to spoil a line."""
-    return name and "".join(c if c.isprintable() else "\ufffd" for c in name[:MAX_NAME])
