@@ -15,6 +15,7 @@ COMMANDS = {
     "replay": "send a trace to an OpenAI-compatible server and report",
     "simulate": "run a trace through the real schedulers on a virtual clock",
     "plan": "compare with vLLM at its best: the gain, the cards needed, and the launch line",
+    "report": "score request logs for each tenant and period, and compare with earlier ones",
     "profile": "estimate a step-cost profile for a model and a card, or fit one to a server",
 }
 

@@ -17,6 +17,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from ascend_serving.cli.main import main
 from tests.support.clients import http, sent
 from tests.support.models import real_model, write_config
 from tests.support.random_calls import CHAT, COMPLETIONS, TOO_LONG, draw_call, send_all
@@ -254,10 +255,16 @@ def test_the_limit_the_metrics_the_log_and_the_answers_agree(server, seed, engin
     wait_for(is_settled)
     time.sleep(0.5)  # for any second ending
     logged, counted = server.logged(), server.counted()
+    main(["report", str(server.folder / "requests.jsonl"), "--output", str(server.folder / "out")])
+    report = json.loads((server.folder / "out").read_text())
+    assert (report["models"], report["schedulers"]) == ({"m": len(logged)}, {"ascend": len(logged)})
     for tenant in TENANTS:
         own = [line["usage"] for line in logged if line["tenant"] == tenant]
         prompt, _, output = sums = [sum(usage[kind] for usage in own) for kind in KINDS]
         assert sums == [counted[tenant, kind] for kind in KINDS], tenant
+        reported = report["tenants"][tenant]
+        assert [*reported["total"]["usage"].values()] == sums, tenant
+        assert reported["target"] == {"ttft_ms": 9000, "tpot_ms": 900, "attainment": 0.9}
         assert prompt + output == server.charged(tenant), tenant
         entered = sum(call.tenant == tenant for call in calls) + (engine_dies and tenant == "alice")
         assert counted[tenant, "requests"] - before[tenant, "requests"] == entered, tenant

@@ -3,10 +3,12 @@
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from datetime import datetime
 from typing import Any
 
 import matplotlib as mpl
 from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
@@ -119,6 +121,29 @@ def kv_charts(reports: Sequence[Report]) -> Iterator[tuple[str, str]]:
             ax.plot(times, shares, markevery=1 + len(times) // 6, **_line(index))
         ax.set(xlabel="seconds", ylabel="% of the KV cache in use", ylim=(0, 103))
         yield "KV use over the run.", _svg(ax)
+
+
+def time_chart(
+    times: Sequence[datetime],
+    lines: Sequence[Sequence[float | None]],
+    unit: str,
+    goals: Sequence[float | None],
+) -> str:
+    """A line breaks where it has no value. Its goal is dotted, in its colour."""
+    ax: Any = _axes()
+    for index, (values, goal) in enumerate(zip(lines, goals, strict=True)):
+        ax.plot(times, values, **_line(index) | {"markersize": 4 if len(times) < 50 else 2})
+        if goal:
+            ax.axhline(goal, color=symbol(index)[0], linestyle=":")
+    if len(times) == 1:  # matplotlib would show four years
+        ax.set_xticks(times, [f"{times[0]:%F %R}"])
+    else:
+        ax.xaxis.set_major_locator(locator := AutoDateLocator(minticks=3, maxticks=7))
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+    ax.yaxis.set_major_formatter(lambda value, _: f"{value:,.10g}")
+    top = max(ax.dataLim.ymax, 1)
+    ax.set(ylabel=unit, ylim=(-0.03 * top, 1.04 * top))
+    return _svg(ax)
 
 
 def timeline_chart(report: Report) -> str:

@@ -8,15 +8,17 @@ import tempfile
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 
 import pandas as pd
 
+from ascend_serving.config.sources.request_log import VARIABLE, LogLine
 from ascend_serving.errors import UserError
 from ascend_serving.traces.formats.agents import is_session, read_sessions
 from ascend_serving.traces.formats.columns import BadTrace
-from ascend_serving.traces.formats.log import is_log, read_log
+from ascend_serving.traces.formats.log import is_log, parse_log, read_log
 from ascend_serving.traces.formats.tables import read_table
 from ascend_serving.traces.trace import Trace
 
@@ -25,6 +27,7 @@ MAX_LOG_BYTES = 64 << 30
 _MAX_LINE = 64 << 20
 _SNIFFED = 4 << 20  # past a log's cut-off first line, however long its prompt was
 _GZIP = b"\x1f\x8b"
+_LOG, _SESSION = "a request log", "a session"
 
 
 def read_trace(
@@ -36,12 +39,41 @@ def read_trace(
 
     `time_unit` is that of numeric timestamps. `warn` is told of each doubtful reading.
     """
-    named = [paths] if isinstance(paths, Path) else list(paths)
+    with _kinds_of([paths] if isinstance(paths, Path) else paths) as kinds:
+        if _LOG in kinds.values():
+            return read_log(_log_texts(kinds, warn), warn)
+        if _SESSION in kinds.values():
+            files = _only(_SESSION, kinds, warn)
+            return read_sessions((path.name, _text(path, warn)) for path in files)
+        if len(kinds) > 1:
+            raise BadTrace("only a request log or sessions can be in several files. Give one file.")
+        return read_table("".join(_text(path, warn) for path in kinds), time_unit, warn)
+
+
+def log_lines(paths: Sequence[Path], warn: Callable[[str], None]) -> Iterator[LogLine]:
+    """The whole lines of a request log's files or folders. There is at least one."""
+    with _kinds_of(paths) as kinds:
+        if _LOG not in kinds.values():
+            found = "empty" if set(kinds.values()) <= {"empty"} else "not a request log"
+            raise BadTrace(f"it is {found}. Give the files that {VARIABLE} has a server write.")
+        yield from parse_log(_log_texts(kinds, warn), warn)
+
+
+def holds_log(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with _kinds_of([path]) as kinds:
+        return kinds[path] == _LOG
+
+
+@contextmanager
+def _kinds_of(named: Sequence[Path]) -> Iterator[dict[Path, str]]:
+    """What each file holds. A fault in reading them within is told with their name."""
     try:
         folders = (sorted(filter(Path.is_file, p.iterdir())) if p.is_dir() else [p] for p in named)
         with tempfile.TemporaryDirectory() as copies:
             files = [_seekable(path, copies) for path in chain.from_iterable(folders)]
-            return _read({path: _kind(path) for path in files}, time_unit, warn)
+            yield {path: _kind(path) for path in files}
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or named[0]}: {error.strerror}.") from None
     except (BadTrace, pd.errors.ParserError, csv.Error) as error:
@@ -49,17 +81,15 @@ def read_trace(
         raise UserError(f"{named[0]}{others}: {str(error).strip()}") from None
 
 
-def _read(kinds: dict[Path, str], time_unit: str | None, warn: Callable[[str], None]) -> Trace:
-    for kind in ("a request log", "a session"):
-        if files := [path for path in kinds if kinds[path] == kind]:
-            for path in (path for path in kinds if kinds[path] not in (kind, "empty")):
-                warn(f"left out {path}, which is not {kind}.")
-            if kind == "a session":
-                return read_sessions((path.name, _text(path, warn)) for path in files)
-            return read_log((s for file in files for s in _lines(file, MAX_LOG_BYTES, warn)), warn)
-    if len(kinds) > 1:
-        raise BadTrace("only a request log or sessions can be in several files. Give one file.")
-    return read_table("".join(_text(path, warn) for path in kinds), time_unit, warn)
+def _only(kind: str, kinds: dict[Path, str], warn: Callable[[str], None]) -> list[Path]:
+    for path in (path for path in kinds if kinds[path] not in (kind, "empty")):
+        warn(f"left out {path}, which is not {kind}.")
+    return [path for path in kinds if kinds[path] == kind]
+
+
+def _log_texts(kinds: dict[Path, str], warn: Callable[[str], None]) -> Iterator[bytes]:
+    files = _only(_LOG, kinds, warn)
+    return chain.from_iterable(_lines(path, MAX_LOG_BYTES, warn) for path in files)
 
 
 def _kind(path: Path) -> str:
@@ -69,8 +99,8 @@ def _kind(path: Path) -> str:
         if len(head) > _SNIFFED:
             break
     if is_log(head):
-        return "a request log"
-    return "a session" if is_session(head) else "a table" if head.strip() else "empty"
+        return _LOG
+    return _SESSION if is_session(head) else "a table" if head.strip() else "empty"
 
 
 def _seekable(path: Path, folder: str) -> Path:

@@ -36,7 +36,7 @@ def read_log(texts: Iterable[bytes], warn: Callable[[str], None]) -> Trace:
     numbers = {name: array(kind) for name, kind in _COLUMNS.items()}
     codes: dict[tuple[Any, ...], int] = {}  # few requests differ in their labels
     labelled, completed, prefixes = array("i"), array("b"), PrefixWriter()
-    for line in _wanted(_parse(texts, warn), warn):
+    for line in _wanted(parse_log(texts, warn), warn):
         if len(labelled) == MAX_LINES:
             raise BadTrace(f"it has over {MAX_LINES:,} requests. Give fewer of its files.")
         is_whole = line.outcome is Outcome.COMPLETED
@@ -74,7 +74,7 @@ def read_log(texts: Iterable[bytes], warn: Callable[[str], None]) -> Trace:
     )
 
 
-def _parse(texts: Iterable[bytes], warn: Callable[[str], None]) -> Iterator[LogLine]:
+def parse_log(texts: Iterable[bytes], warn: Callable[[str], None]) -> Iterator[LogLine]:
     whole = broken = 0
     for text in filter(None, (text.strip(b"\0\xef\xbb\xbf \t\r\n") for text in texts)):
         try:
