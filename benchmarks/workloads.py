@@ -99,7 +99,12 @@ class Workload:
         keys["overload"] = NO_QUEUE_LIMITS
         if slo:
             ttft, tpot = self.target.ttft * 1e3, self.target.tpot * 1e3
-            keys["slo"] = {"ttft_ms": ttft, "tpot_ms": tpot, "itl_ms": itl_ms}
+            keys["slo"] = {
+                "ttft_ms": ttft,
+                "tpot_ms": tpot,
+                "itl_ms": itl_ms,
+                "attainment": self.share,
+            }
         return ["--additional-config", json.dumps({"ascend_scheduler_config": keys | more})]
 
     @functools.cached_property
@@ -111,7 +116,7 @@ class Workload:
             traffic: Traffic = Arrivals(Sample(whole, whole), costs)
         else:
             traffic = Users(Sessions.of(self.trace, _AGENT_CONTEXT), costs, _AGENT_TURNS)
-        return Sizing(traffic, line, make_replica(line, profile), self.share, 0, self._progress)
+        return Sizing(traffic, line, make_replica(line, profile), 0, self._progress)
 
     def _progress(self, text: str) -> None:
         print(f"{self.name}: {text}", file=sys.stderr, flush=True)

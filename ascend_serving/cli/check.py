@@ -3,8 +3,13 @@
 import json
 from typing import Any
 
-from ascend_serving.cli.flags import command_parser, parse_line, prepare_for_reading, split_options
-from ascend_serving.cli.quick_check import refuse_launch_quickly
+from ascend_serving.cli.flags import (
+    command_parser,
+    parse_line,
+    prepare_for_reading,
+    refuse_launch_quickly,
+    split_options,
+)
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.errors import UserError
 from ascend_serving.ops.device import Device, DeviceError, detect_device
@@ -27,7 +32,7 @@ def run(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     options, line = split_options(parser, argv)
     try:
-        refuse_launch_quickly(line, parser)
+        refuse_launch_quickly(line)
         device = Device(options.device) if options.device else detect_device().device
     except DeviceError as error:
         raise UserError(str(error)) from None

@@ -4,13 +4,16 @@ import argparse
 import atexit
 import gc
 import os
+import re
 from importlib import metadata
+from pathlib import Path
 from typing import Any, NoReturn
 
-from ascend_serving.config.errors import LaunchError
-from ascend_serving.config.sources.model import MODELSCOPE, prepare_modelscope
+from ascend_serving.config.errors import LaunchError, nearest
+from ascend_serving.config.sources.model import MODELSCOPE, prepare_modelscope, require_folder
 
 _OBJECTS_PER_COLLECTION = 100_000
+_CONFIG = ("--additional-config", "--additional_config")
 OLD_FLAGS: dict[str, dict[str, Any]] = {
     "--preemption-mode": {"metavar": "{recompute,swap}"},
     "--swap-space": {"metavar": "GIB"},
@@ -50,6 +53,36 @@ def split_options(
     return options, line + searches
 
 
+def refuse_keys_quickly(line: list[str]) -> None:
+    """Faults in our own keys, without the ten seconds that vLLM's import takes."""
+    from ascend_serving.config.modelarts.retired import without_retired
+    from ascend_serving.config.schema import read_our_keys
+    from ascend_serving.config.sources.files import read_additional_config
+
+    if any(word.startswith(tuple(f"{flag}." for flag in _CONFIG)) for word in line):
+        return  # only vLLM's parser joins such parts
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(*_CONFIG, nargs="?")
+    text = parser.parse_known_args(line)[0].additional_config or "{}"
+    if text.startswith("@/") and os.access(text[1:], os.F_OK) and not Path(text[1:]).is_file():
+        return  # a pipe can be read only once
+    read_our_keys(without_retired(read_additional_config(text)))
+
+
+def refuse_launch_quickly(line: list[str]) -> None:
+    """Also a model's folder that is not there, and a bad keys file."""
+    from ascend_serving.config.sources.api_keys import read_tenant_keys
+
+    if any(word.startswith("--help") for word in line):
+        return
+    refuse_keys_quickly(line)
+    if not line:
+        raise LaunchError(NO_MODEL)
+    prepare_modelscope()
+    require_folder("" if line[0].startswith("-") else line[0])
+    read_tenant_keys()
+
+
 def prepare_environment(on_npu: bool) -> None:
     """Make vLLM load the right plugins. Call this before importing it."""
     prepare_modelscope()
@@ -87,7 +120,10 @@ def prepare_for_simulating() -> None:
     prepare_for_reading()
 
 
-def parse_line(line: list[str], **defaults: int) -> argparse.Namespace:
+def parse_line(
+    line: list[str], command: argparse.ArgumentParser | None = None, **defaults: int
+) -> argparse.Namespace:
+    """`command` has the options that a misspelt flag may also have meant."""
     import yaml
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -95,6 +131,10 @@ def parse_line(line: list[str], **defaults: int) -> argparse.Namespace:
 
     class Parser(FlexibleArgumentParser):
         def error(self, message: str) -> NoReturn:
+            if unknown := re.match(r"unrecognized arguments: .*?(--[\w-]+)", message):
+                known = [*commands.flag_actions(self), *commands.flag_actions(command or self)]
+                match = nearest(unknown[1], known, cutoff=0.8)
+                message += f". Did you mean {match}?" if match else ". Search with --help=WORD."
             raise LaunchError(message.removeprefix("argument --additional-config: "))
 
     parser = commands.MAKE_ARG_PARSER.get()(Parser(prog="ascend-serving serve"))
@@ -119,14 +159,17 @@ def parse_line(line: list[str], **defaults: int) -> argparse.Namespace:
     if args.model_tag is None and args.model == parser.get_default("model") not in line:
         raise LaunchError(NO_MODEL)
     args.model = args.model_tag or args.model
+    require_folder(args.model)
     return args
 
 
-def parse_simulated_line(flags: list[str], **defaults: int) -> argparse.Namespace:
+def parse_simulated_line(
+    flags: list[str], command: argparse.ArgumentParser | None = None, **defaults: int
+) -> argparse.Namespace:
     """A profile stands for the model. vLLM looks up any name that is no folder, even offline."""
     from ascend_serving.engine.compat import check
 
     check.require_if_untested([check.Part.COMMANDS])
-    line = parse_line([os.curdir, *flags], **defaults)
+    line = parse_line([os.curdir, *flags], command, **defaults)
     line.tokenizer = None
     return line

@@ -35,6 +35,7 @@ def run(argv: list[str]) -> int:
     add(
         "--timeout", type=workload.positive, default=600, metavar="S", help="cancel after S seconds"
     )
+    add("--additional-config", metavar="@FILE", help="the targets (default: the server's own)")
     workload.add_trace_options(parser)
     workload.add_report_options(parser)
     options = parser.parse_args(argv)
@@ -42,13 +43,16 @@ def run(argv: list[str]) -> int:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
+    from ascend_serving.config.launch.scheduler_choice import read_scheduler_keys
+    from ascend_serving.config.sources.files import read_additional_config
     from ascend_serving.planning.reports.report import make_report
-    from ascend_serving.planning.score import Goal
     from ascend_serving.traces.replay import Server, replay
 
     saved = workload.saved_reports(options)
     trace = workload.load_trace(options.trace, options)
     server = Server(options.url, options.model, options.api_key)
+    config = options.additional_config and read_additional_config(options.additional_config)
+    goal = workload.goal_of(read_scheduler_keys(config or asyncio.run(server.targets())), options)
     if "tenant" in trace.labels and (cause := asyncio.run(server.why_tenants_are_unseen())):
         workload.warn(
             f"the split by tenant exists only in this report: {cause}. To test tenants, use our "
@@ -68,6 +72,6 @@ def run(argv: list[str]) -> int:
             replay(clients, server, options.seed, options.timeout, lambda: bar.advance(task))
         )
     result.label = options.label or result.label
-    report = make_report(result, Goal(workload.target_of(options, result.switches)))
+    report = make_report(result, goal)
     workload.show_reports([report], saved, options)
     return 0 if report.completed else 1

@@ -9,8 +9,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ascend_serving.cli.flags import command_parser, parse_line, prepare_environment, split_options
-from ascend_serving.cli.quick_check import refuse_launch_quickly
+from ascend_serving.cli.flags import (
+    command_parser,
+    parse_line,
+    prepare_environment,
+    refuse_launch_quickly,
+    split_options,
+)
 from ascend_serving.errors import UserError
 from ascend_serving.ops.device import Device, DeviceError, select_device
 from ascend_serving.simulation.emulation import launch as emulation
@@ -29,7 +34,7 @@ def run(argv: list[str]) -> int:
     options, line = split_options(parser, argv)
     # It asks for a reload, which must not end a server that is still starting.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    refuse_launch_quickly(line, parser)
+    refuse_launch_quickly(line)
     if options.emulate is not None:
         emulation.begin(options.emulate)
     try:
@@ -46,7 +51,7 @@ def run(argv: list[str]) -> int:
     from ascend_serving.engine.compat import server as compat
 
     compat.SET_UP_ENVIRONMENT.get()()
-    args = parse_line(line, shutdown_timeout=DRAIN_SECONDS)
+    args = parse_line(line, parser, shutdown_timeout=DRAIN_SECONDS)
     compat.configure_logging(args)
     if options.emulate is not None:
         emulation.adapt_line(args)

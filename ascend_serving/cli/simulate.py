@@ -12,13 +12,14 @@ from ascend_serving.cli.flags import (
     command_parser,
     parse_simulated_line,
     prepare_for_simulating,
+    refuse_keys_quickly,
     split_options,
 )
-from ascend_serving.cli.quick_check import refuse_flags_quickly
 
 if TYPE_CHECKING:
     from ascend_serving.profiles.profile import Profile
     from ascend_serving.simulation.replica import Replica
+    from ascend_serving.traces.trace import Trace
 
 T = TypeVar("T")
 DEFAULT_PROFILE = "8b-910b"
@@ -86,7 +87,7 @@ def run(argv: list[str]) -> int:
     workload.add_report_options(parser)
     names, argv = split_traces(argv)
     options, flags = split_options(parser, argv)
-    refuse_flags_quickly(flags, parser)
+    refuse_keys_quickly(flags)
 
     from rich.console import Console
     from rich.progress import track
@@ -99,16 +100,15 @@ def run(argv: list[str]) -> int:
     trace = workload.load_trace(names, options)
     prepare_for_simulating()
 
-    from ascend_serving.engine.launch.resolved import policy_of
-    from ascend_serving.planning.score import Goal
+    from ascend_serving.config.launch.scheduler_choice import read_scheduler_keys
     from ascend_serving.simulation.coasting import Coasting
     from ascend_serving.simulation.replica import NOT_GIVEN, with_ranks_of
 
-    line = parse_simulated_line(flags, **NOT_GIVEN)
-    variants = list(_variants(line, with_ranks_of(line, profile, workload.warn), options))
-    workload.show_warnings(own := variants[0][1])
-    policy = policy_of(own.config)
-    goal = Goal(workload.target_of(options, own.switches), policy.tenants if policy else {})
+    line = parse_simulated_line(flags, parser, **NOT_GIVEN)
+    variants = list(_variants(line, with_ranks_of(line, profile, workload.warn), trace, options))
+    for warning in (own := variants[0][1]).warnings:
+        workload.warn(warning)
+    goal = workload.goal_of(read_scheduler_keys(line.additional_config), options)
     sessions = None
     if options.users:
         sessions = workload.sessions_of(trace, own.config.model_config.max_model_len, options)
@@ -128,10 +128,10 @@ def run(argv: list[str]) -> int:
 
 
 def _variants(
-    line: argparse.Namespace, profile: "Profile", options: argparse.Namespace
+    line: argparse.Namespace, profile: "Profile", trace: "Trace", options: argparse.Namespace
 ) -> Iterator[tuple[str, "Replica", bool]]:
     """The line and each baseline, at each batch limit: a label, a replica, and if it is static."""
-    from ascend_serving.simulation.replica import make_replica, stock_line
+    from ascend_serving.simulation.replica import make_replica, policy_for, stock_line
 
     for seats in options.batch_limits:
         suffix = f", {seats} seats" if seats else ""
@@ -142,5 +142,6 @@ def _variants(
         for name, budget in options.against:
             stock = stock_line(own, budget)
             stock.enable_prefix_caching = replica.switches["prefix_caching"]
+            stock.scheduling_policy = policy_for(trace)
             label = f"{name}:{budget}" if budget else name
             yield label + suffix, make_replica(stock, profile), name == "static"

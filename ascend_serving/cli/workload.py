@@ -6,15 +6,16 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ascend_serving.errors import UserError
-from ascend_serving.scheduler.job import Target
 
 if TYPE_CHECKING:
+    from ascend_serving.config.schema import SchedulerKeys
     from ascend_serving.planning.reports.report import Report
-    from ascend_serving.simulation.replica import Replica
+    from ascend_serving.planning.score import Goal
     from ascend_serving.traces.clients import Clients
     from ascend_serving.traces.sessions import Sessions
     from ascend_serving.traces.trace import Trace
@@ -193,11 +194,13 @@ def clients_of(
     )
 
 
-def target_of(options: argparse.Namespace, switches: dict[str, object]) -> Target:
-    def given(name: str) -> float:
-        return float(str(getattr(options, name) or switches.get(name) or math.inf)) / 1000
+def goal_of(keys: "SchedulerKeys", options: argparse.Namespace) -> "Goal":
+    """The options stand for the server's `slo`. A tenant's own stays."""
+    from ascend_serving.planning.score import Goal
 
-    return Target(given("ttft_ms"), given("tpot_ms"))
+    goal, flags = Goal.of(keys), {"ttft": options.ttft_ms, "tpot": options.tpot_ms}
+    given = {name: ms / 1000 for name, ms in flags.items() if ms}
+    return replace(goal, target=replace(goal.target, **given))
 
 
 def saved_reports(options: argparse.Namespace) -> list["Report"]:
@@ -228,11 +231,6 @@ def show_reports(
         for report in (*saved, *reports):
             Console().print(*as_tables(report))
         Console().print(Text("\n".join(verdict(by_label([*reports, *saved])))))
-
-
-def show_warnings(*replicas: "Replica") -> None:
-    for warning in dict.fromkeys(each for replica in replicas for each in replica.warnings):
-        warn(warning)
 
 
 def warn(warning: str) -> None:

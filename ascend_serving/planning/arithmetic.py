@@ -63,9 +63,11 @@ class Alone:
     ttft: Seconds
     tpot: Seconds
 
-    def share_within(self, targets: Sequence[Target | None]) -> float:
-        times = zip(targets, self.ttft, self.tpot, strict=True)
-        return float(np.mean([a <= t.ttft and b <= t.tpot for t, a, b in times if t] or [1]))
+    def picked(self, rows: Sequence[int]) -> "Alone":
+        return Alone(self.ttft[rows], self.tpot[rows])
+
+    def share_within(self, target: Target) -> float:
+        return float(np.mean((self.ttft <= target.ttft) & (self.tpot <= target.tpot)))
 
     def best_target(self, share: float) -> Target:
         """What this share of the requests could meet, for each of the two by itself."""

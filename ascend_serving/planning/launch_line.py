@@ -3,6 +3,7 @@
 import argparse
 import json
 import shlex
+from collections.abc import Callable
 from typing import Any
 
 from ascend_serving.config.schema import SCHEDULER
@@ -13,22 +14,45 @@ _REWRITTEN = ("--additional-config", "--max-num-seqs", "--speculative-config", "
 _PARALLELISM = ("--tensor-parallel-size", "-tp", "--data-parallel-size", "-dp")
 _EXPERTS = ("--enable-expert-parallel", "-ep")
 _QUANTIZATION = ("--quantization", "-q")
+_TRANSFER = "--kv-transfer-config"
 
 
 def with_target(
-    line: argparse.Namespace, ttft_ms: float, tpot_ms: float, max_ttft_ms: float | None
+    line: argparse.Namespace, slo: dict[str, float], flags: dict[str, float]
 ) -> dict[str, Any]:
-    """The line's --additional-config, with our scheduler on and held to this target."""
-    keys = dict(line.additional_config.get(SCHEDULER) or {})
-    target = {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms, "max_ttft_ms": max_ttft_ms}
-    whole = {name: int(ms) if ms % 1 == 0 else ms for name, ms in target.items() if ms}
-    keys["slo"] = (keys.get("slo") or {}) | whole
+    """The line's --additional-config, with our scheduler on and held to this `slo`.
+
+    An attainment among the `flags` holds for every tenant.
+    """
+    keys = {**(line.additional_config.get(SCHEDULER) or {}), "slo": slo}
     defaults: dict[str, Any] = {"enabled": True}
     if "enable_chunked_prefill" not in keys:
         defaults["chunked_prefill_enabled"] = True
     if line.enable_prefix_caching is not False:  # the documented rules would turn it off
         defaults["constraints"] = "engine"
-    return {**line.additional_config, SCHEDULER: defaults | keys}
+    config = {**line.additional_config, SCHEDULER: defaults | keys}
+    for_all = {key: value for key, value in flags.items() if key == "attainment"}
+    return with_slos(config, lambda each: each | for_all)
+
+
+def with_slos(
+    config: dict[str, Any], change: Callable[[dict[str, Any]], dict[str, Any]]
+) -> dict[str, Any]:
+    """With the server's `slo` changed, and each tenant's."""
+
+    def changed(section: dict[str, Any]) -> dict[str, Any]:
+        slo = change(section["slo"]) if section.get("slo") else {}
+        whole = {k: int(v) if isinstance(v, float) and v % 1 == 0 else v for k, v in slo.items()}
+        return section | {"slo": whole} if slo else section
+
+    keys = changed(config[SCHEDULER])
+    if tenants := keys.get("tenants"):
+        keys = keys | {"tenants": {name: changed(each) for name, each in tenants.items()}}
+    return config | {SCHEDULER: keys}
+
+
+def with_transfer(flags: list[str], keys: dict[str, Any] | None) -> list[str]:
+    return _without(flags, _TRANSFER) + ([_TRANSFER, json.dumps(keys)] if keys else [])
 
 
 def launch_line(

@@ -5,6 +5,7 @@ queue over the whole trace picks both, and corrects for how much easier or harde
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,6 +23,7 @@ _LEAST_BLOCKS = 64
 _HOUR = 3600
 _CANDIDATES = 96
 _MOST_CORRECTION = 2
+_RARE = 0.1  # a tenant with much less than this share may be missing from a typical part
 # Ours carries about the rate that arrival order would with this many times the TTFT.
 LENIENT_TTFT = 3
 
@@ -67,14 +69,18 @@ def _part_of(whole: Part, first: int, count: int) -> Part:
     return Part(trace, start, whole.factor * trace.rate / whole.trace.rate)
 
 
-def take_sample(whole: Part, costs: Costs, target: Target, share: float, size: int) -> Sample:
+def take_sample(whole: Part, costs: Costs, target: Target, size: int) -> Sample:
     if len(whole.trace) <= size:
         return Sample(whole, whole)
+    tenants = Counter(whole.trace.labels.get("tenant", ())).most_common(round(1 / _RARE))
 
     def traits(part: Part) -> list[float]:
         queue = Queue(part.trace, costs, target.tpot)
-        rates = [queue.capacity(target.ttft * n, share) / part.factor for n in (1, LENIENT_TTFT)]
-        return [*rates, float(part.trace.prompts.mean()), float(part.trace.outputs.mean())]
+        ttfts = target.ttft, target.ttft * LENIENT_TTFT
+        rates = [queue.capacity(ttft, target.attainment) / part.factor for ttft in ttfts]
+        own = Counter(part.trace.labels.get("tenant", ()))
+        mix = [_RARE + own[name] / len(part.trace) for name, _ in tenants]
+        return [*rates, float(part.trace.prompts.mean()), float(part.trace.outputs.mean()), *mix]
 
     firsts = np.unique(np.linspace(0, len(whole.trace) - size, _CANDIDATES).astype(int))
     parts = [_part_of(whole, first, size) for first in firsts.tolist()]

@@ -4,8 +4,10 @@ import argparse
 import copy
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import astuple, dataclass, field, replace
+from itertools import count
+from statistics import fmean
 
 from ascend_serving.engine.launch.resolved import policy_of
 from ascend_serving.planning import arithmetic
@@ -13,17 +15,21 @@ from ascend_serving.planning.sample import LENIENT_TTFT
 from ascend_serving.planning.score import Goal
 from ascend_serving.planning.trial import Held, Traffic
 from ascend_serving.planning.tuner import Tuner, Tuning, climb, flags_of
+from ascend_serving.planning.workers import report_done
 from ascend_serving.profiles.profile import Profile
+from ascend_serving.scheduler.job import Target
 from ascend_serving.scheduler.settings import Settings
 from ascend_serving.simulation.emulation.speculation import Speculation
 from ascend_serving.simulation.replica import Replica, make_replica, ranks_in_lockstep
 from ascend_serving.simulation.stand_ins import DECODE_NODE, PREFILL_NODE, speculation_of
+from ascend_serving.traces.run import Record
 from ascend_serving.traces.trace import Trace
 
 PRECISION = 1.02
 _STRIDE = PRECISION**8  # three halvings bring it within the precision
 _RANGE = 100
 _SEAT_STEP = 8
+_OUR_TRIALS, _VLLM_TRIALS = 7, 36  # as a rule
 _HOST_TIMES = (0, 2, 8)  # the KV cache
 
 
@@ -74,24 +80,29 @@ class Sizing:
     traffic: Traffic
     line: argparse.Namespace
     replica: Replica  # ours, from the line
-    share: float
     seed: int = 0
     progress: Callable[[str], None] = lambda _: None
 
     def ours(self, guess: float = 0) -> Capacity | None:
-        lenient = replace(self.goal.target, ttft=self.goal.target.ttft * LENIENT_TTFT)
-        guess = guess or self.traffic.guess(lenient, self.share)
-        return self._search("ascend-serving", self.replica, guess)
+        lenient = replace(self.target, ttft=self.target.ttft * LENIENT_TTFT)
+        search = self._searcher(_OUR_TRIALS)
+        return search("ascend-serving", self.replica, guess or self.traffic.guess(lenient))
 
     def spread(self, ours: Capacity) -> tuple[float, float] | None:
-        """What ours would hold if every step were longer, or shorter, by the profile's error."""
+        """By arithmetic, what ours would hold if each step were off by the profile's error."""
 
         def load(factor: float) -> float:
-            replica = replace(self.replica, profile=ours.profile.scaled(factor))
-            name = f"ascend-serving, with steps {factor:.2f} times as long,"
-            found = self._search(name, replica, ours.load / factor**1.5, precision=PRECISION**2)
-            return found.load if found else 0
+            costs = replace(self.traffic.costs, profile=ours.profile.scaled(factor))
+            times = self.alone.ttft * factor, self.alone.tpot * factor
+            met = [
+                t is None or (a <= t.ttft and b <= t.tpot)
+                for t, a, b in zip(targets, *times, strict=True)
+            ]
+            ratio = replace(self.traffic, costs=costs).guess(patient) / self.traffic.guess(patient)
+            return self.traffic.settable(ours.load * ratio) * (fmean(met) >= self.target.attainment)
 
+        patient = replace(self.target, ttft=math.inf)
+        targets = list(map(self.goal.target_of, self.records))
         if not (error := ours.profile.error):
             return None
         return min(ours.load, load(1 + error)), max(ours.load, load(1 / (1 + error)))
@@ -99,6 +110,7 @@ class Sizing:
     def by_host_gib(self, ours: Capacity) -> dict[int, float]:
         """What ours would hold with no host tier, a small one and a large one, for each card."""
         profile, loads, best = ours.profile, {}, 0.0
+        search = self._searcher(_OUR_TRIALS * len(_HOST_TIMES), _OUR_TRIALS)
         has_tier = profile.host_us and not self.line.kv_transfer_config
         for times in _HOST_TIMES if has_tier and self.replica.switches["prefix_caching"] else ():
             line = copy.copy(self.line)
@@ -108,7 +120,7 @@ class Sizing:
             if times or self.replica.host_tokens:
                 # Where more memory adds nobody, one miss shows it.
                 least, replica = self.traffic.above(best, PRECISION**2), make_replica(line, profile)
-                found = self._search(name, replica, least or ours.load, least=least)
+                found = search(name, replica, least or ours.load, least=least)
                 best = found.load if found else best
             else:
                 best = ours.load
@@ -117,12 +129,13 @@ class Sizing:
 
     def vllm(self) -> Capacity | None:
         """The likeliest tuning is searched. Each other one is too, if it beats the best so far."""
-        traffic, target, tuner = self.traffic, self.goal.target, self.tuner
-        guess, found = traffic.guess(target, self.share), dict[float, Capacity]()
+        traffic, target, tuner = self.traffic, self.target, self.tuner
+        guess, found = traffic.guess(target), dict[float, Capacity]()
+        searcher = self._searcher(_VLLM_TRIALS)
         starts = tuner.starts(traffic.trace, target.tpot, target.ttft)
 
         def capacity(tuning: Tuning, best: float) -> float:
-            search = functools.partial(self._search, f"vLLM with {flags_of(tuning)}")
+            search = functools.partial(searcher, f"vLLM with {flags_of(tuning)}")
             if best:  # a winner is seldom far ahead, so its search starts with a short stride
                 above = traffic.above(best, PRECISION)
                 result = search(tuner.replica(tuning), above, PRECISION**2, least=above)
@@ -135,8 +148,14 @@ class Sizing:
 
         return found.get(climb(starts, tuner.neighbours, capacity)[1])
 
+    def _searcher(self, usual: int, done: int = 0) -> Callable[..., Capacity | None]:
+        """For one task, which takes this many trials as a rule."""
+        parts = (trials / max(usual, trials + 1) for trials in count(done + 1))
+        return functools.partial(self._search, parts)
+
     def _search(
         self,
+        parts_done: Iterator[float],
         name: str,
         replica: Replica,
         guess: float,
@@ -151,6 +170,7 @@ class Sizing:
         def trial(load: float) -> Held | None:
             held = traffic.holds(load, replica, self.goal, self.seed)
             self.progress(f"{name} {'holds' if held else 'misses'} {load:.3g} {traffic.unit}")
+            report_done(next(parts_done))
             return held
 
         def passes(load: float) -> bool:
@@ -175,4 +195,15 @@ class Sizing:
     @functools.cached_property
     def goal(self) -> Goal:
         settings = settings_of(self.replica)
-        return Goal(settings.target, settings.tenants, self.share, 2 * float(self.alone.ttft.max()))
+        return Goal(settings.target, settings.tenants, 2 * float(self.alone.ttft.max()))
+
+    @functools.cached_property
+    def records(self) -> list[Record]:
+        return [Record.of(self.traffic.trace, row) for row in range(len(self.traffic.trace))]
+
+    @functools.cached_property
+    def target(self) -> Target:
+        """The tightest of the tenants' targets, which the first guesses go by."""
+        targets = self.goal.targets_of(self.records) or {self.goal.target}
+        ttft, tpot, longest, attainment = zip(*map(astuple, targets), strict=True)
+        return Target(min(ttft), min(tpot), min(longest), min(attainment))

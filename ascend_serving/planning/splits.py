@@ -1,6 +1,8 @@
 """The ways to lay a model out over a number of cards, each with an estimated profile."""
 
 import argparse
+import contextlib
+import copy
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import product
@@ -14,6 +16,7 @@ from ascend_serving.profiles.estimate.model_files import read_model
 from ascend_serving.profiles.profile import Profile
 from ascend_serving.traces.trace import Trace
 
+MORE_CARDS = (2, 4, 8)  # times as many
 _LEAST_KV_TOKENS = 1024
 # Past this share, a trace's few longest requests do not decide whether a split fits.
 _MUST_FIT = 0.99
@@ -55,6 +58,19 @@ def estimated_profiles(
         )
     name = Path(model).absolute().name
     return [estimate(each, f"{name} on {each.cards} x {card.name}") for each in fitting]
+
+
+def wider_profiles(
+    model: str, card: Card, profile: Profile, line: argparse.Namespace, trace: Trace
+) -> list[Profile]:
+    """With 2, 4 and 8 times the tensor parallelism, where the model can be split so."""
+    wider, line = [], copy.copy(line)
+    line.data_parallel_size = profile.data_parallel_size
+    for times in MORE_CARDS:
+        line.tensor_parallel_size = profile.tensor_parallel_size * times
+        with contextlib.suppress(UserError):
+            wider += estimated_profiles(model, card, None, line, trace, lambda _: None)
+    return wider
 
 
 def _graphs(line: argparse.Namespace) -> Graphs:

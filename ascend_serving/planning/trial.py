@@ -17,7 +17,7 @@ from ascend_serving.planning.score import Goal
 from ascend_serving.scheduler.job import Target
 from ascend_serving.simulation.coasting import Coasting
 from ascend_serving.simulation.replica import Replica
-from ascend_serving.traces.clients import ClosedLoop, OpenLoop
+from ascend_serving.traces.clients import ClosedLoop
 from ascend_serving.traces.run import Outcome, Record
 from ascend_serving.traces.sessions import Sessions
 from ascend_serving.traces.trace import Trace
@@ -41,6 +41,7 @@ class Held(NamedTuple):
     worst_wait: float
     most_running: int  # on one rank
     rate: float  # requests a second
+    records: Sequence[Record] = ()  # those that were scored
 
 
 @dataclass(frozen=True)
@@ -61,13 +62,10 @@ class Arrivals:
     def above(self, load: float, factor: float) -> float:
         return load * factor
 
-    def guess(self, target: Target, share: float) -> float:
+    def guess(self, target: Target) -> float:
         queue = arithmetic.Queue(self.trace, self.costs, target.tpot, reuse=True)
-        return queue.capacity(target.ttft, share) / self.own_rate(self.sample.typical, 1)
-
-    def clients(self, load: float, seed: int) -> OpenLoop:
-        """One pass, from an empty queue."""
-        return OpenLoop(self.trace.at_rate(load * self.sample.typical.factor))
+        rate = queue.capacity(target.ttft, target.attainment)
+        return rate / self.own_rate(self.sample.typical, 1)
 
     def holds(self, load: float, replica: Replica, goal: Goal, seed: int) -> Held | None:
         """The typical part must hold, lap after lap, and the worst burst must keep the bound."""
@@ -146,16 +144,16 @@ class Arrivals:
         looks = _looks(run, [records[end].arrival for end in ends])
         for end, most in zip(ends, looks, strict=True):
             start, so_far = max(first, end - lap), goal.score(records[first:end], run.now)
-            if so_far.is_overdue or not goal.is_met(goal.score(records[start:][:lap], run.now)):
+            if so_far.is_overdue or not goal.score(records[start:][:lap], run.now).is_met:
                 return None
             if end - lap >= first and _growth(records, goal, start, end) <= _STEADY:
                 # Once the run is steady, the requests that end within a lap are one copy of each.
                 since, until = records[start].arrival, records[end].arrival
                 done = [r for r in records[:end] if r.outcome is Outcome.COMPLETED]
                 ended = [record for record in done if since < record.token_times[-1] <= until]
-                score = goal.score([*ended, *(r for r in records[start:end] if r.has_failed)])
-                if goal.is_met(score):
-                    return Held(score.attainment, so_far.worst_wait, most, load)
+                ended += [record for record in records[start:end] if record.has_failed]
+                if (score := goal.score(ended)).is_met:
+                    return Held(score.attainment, so_far.worst_wait, most, load, ended)
         return None
 
 
@@ -178,7 +176,7 @@ class Users:
     def above(self, load: float, factor: float) -> float:
         return math.ceil(load * factor)
 
-    def guess(self, target: Target, share: float) -> float:
+    def guess(self, target: Target) -> float:
         """As many as keep the device half busy, and fit in the cache."""
         trace, profile = self.trace, self.costs.profile
         queue = arithmetic.Queue(trace, self.costs, target.tpot, reuse=True)
@@ -199,7 +197,10 @@ class Users:
         """No queue can grow, since each user waits for its answer."""
         loops, most = self.seeded(load, seed), 0
         scored: list[Record] = []
-        allowed = (1 - goal.share) * sum(loop.turns for loop in loops)
+        targets = [goal.target, *(each.target for each in goal.tenants.values())]
+        allowed = (1 - min(each.attainment for each in targets if each)) * sum(
+            loop.turns for loop in loops
+        )
         for loop in loops:
             run = Coasting(loop, replica, seed)
             for running in _looks(run, count(step=_LOOK_SECONDS)):
@@ -212,7 +213,8 @@ class Users:
                     break
             scored += loop.scored
         rate = len(scored) / sum(loop.seconds for loop in loops)
-        return Held(score.attainment, score.worst_wait, most, rate) if goal.is_met(score) else None
+        held = Held(score.attainment, score.worst_wait, most, rate, scored)
+        return held if score.is_met else None
 
 
 Traffic = Arrivals | Users

@@ -11,7 +11,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from ascend_serving.engine.compat.commands import has_prefill_interval
 from ascend_serving.errors import counted
 from ascend_serving.planning.arithmetic import Costs, prefill_pace
-from ascend_serving.simulation.replica import Replica, make_replica, stock_line
+from ascend_serving.simulation.replica import Replica, make_replica, policy_for, stock_line
 from ascend_serving.traces.trace import Trace
 
 Tuning = dict[str, Any]  # by vLLM's names, without the options that are left at their defaults
@@ -20,9 +20,10 @@ DRAFTS, HOLD = "num_speculative_tokens", "enable_prefill_hold"
 _THRESHOLD, _WEIGHT = "long_prefill_token_threshold", "prefill_hold_ttft_weight"
 _WINDOW, _USAGE = "cache_aware_admission_window", "cache_aware_admission_threshold"
 _ADAPTIVE, _LONGEST_HOLD = f"{_THRESHOLD}_adaptive", "prefill_hold_max_wait"
+_POLICY = "scheduling_policy"
 _TUNED = (
     *(BUDGET, INTERVAL, HOLD, _WEIGHT, _LONGEST_HOLD, _THRESHOLD, _ADAPTIVE, _WINDOW, _USAGE),
-    *("watermark", "max_num_active_seqs"),
+    *("watermark", "max_num_active_seqs", _POLICY),
 )
 # A line with one of these is also a line for a vLLM that lacks the option.
 _OFF = {INTERVAL: 1, _THRESHOLD: 0, _ADAPTIVE: False}
@@ -78,7 +79,8 @@ class Tuner:
             lines.insert(0, {BUDGET: 2048, _THRESHOLD: 1024, _WINDOW: 64})
         own = {name: value for name in _TUNED if (value := getattr(self.line, name, None))}
         drafts = {DRAFTS: (len(self.costs.acceptance) + 1) // 2} if self.ours.speculation else {}
-        return list(self._usable(each | drafts for each in [*lines, *[own] * (BUDGET in own)]))
+        common = drafts | {_POLICY: policy_for(trace)}
+        return list(self._usable(each | common for each in [*lines, *[own] * (BUDGET in own)]))
 
     def neighbours(self, best: Tuning) -> Iterator[Tuning]:
         budget, interval = best[BUDGET], best.get(INTERVAL, 1)
@@ -100,7 +102,7 @@ class Tuner:
             changes += [{BUDGET: n, _THRESHOLD: 128, _ADAPTIVE: True} for n in (budget, 4096)]
         if self._reuses_prefixes:
             changes += [{_WINDOW: 64, _USAGE: usage} for usage in (0.0, 0.5)]
-        changes += [{"watermark": 0.05}, {"max_num_active_seqs": 96}]
+        changes += [{"watermark": 0.05}, {"max_num_active_seqs": 96}, {_POLICY: "fcfs"}]
         return self._usable(best | change for change in changes)
 
     def _usable(self, tunings: Iterator[Tuning]) -> Iterator[Tuning]:

@@ -83,6 +83,15 @@ class Profile(BaseModel):
         }
         return self.model_copy(update=costs | {"token_steps_ms": steps})
 
+    def shared_by(self, times: int) -> "Profile":
+        """The best that more cards could do: they share all but what the host spends."""
+        host = ("decode_us", "prefill_ms", "prefill_floor_ms", "stall_ms", "transfer_us")
+        update = {name: getattr(self, name) for name in host}
+        update |= {
+            name: getattr(self, name) * times for name in ("kv_tokens", "tensor_parallel_size")
+        }
+        return self.scaled(1 / times).model_copy(update=update)
+
     def _own_ms(self, work: Work) -> float:
         padded = -(-work.tokens // self.tile) * self.tile
         return (

@@ -8,12 +8,15 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, HTTPException, Query, Request
 
+from ascend_serving.config.launch.classes import slo_of
 from ascend_serving.config.schema import SCHEDULER
 from ascend_serving.config.sources.emulation import emulated_device
 from ascend_serving.config.sources.request_log import request_log_path
 from ascend_serving.engine.compat.recording import call_every_engine, within
 from ascend_serving.engine.launch.resolved import policy_of, summary_of
 from ascend_serving.engine.protocol import STATUS, STEPS
+from ascend_serving.scheduler.job import EVERYONE_ELSE, NO_TARGET
+from ascend_serving.scheduler.settings import Settings
 from ascend_serving.server.call import key_holder
 
 STATUS_VERSION = 1
@@ -37,11 +40,27 @@ async def status(
     """Why requests wait, and which limit binds. A tenant's key shows only that tenant's rows."""
     client = request.app.state.engine_client
     engines = []
-    if policy_of(client.vllm_config):
+    if policy := policy_of(client.vllm_config):
         engines = await _answer(call_every_engine(client, STATUS, key_holder(), request_id))
     elif not emulated_device():
         raise HTTPException(404, "This needs our scheduler. Enable ascend_scheduler_config.")
-    return {"version": STATUS_VERSION, "launch": summary_of(client.vllm_config), "engines": engines}
+    launch, targets = (
+        summary_of(client.vllm_config),
+        _targets(policy, key_holder()) if policy else {},
+    )
+    return {"version": STATUS_VERSION, "launch": launch, "targets": targets, "engines": engines}
+
+
+def _targets(policy: Settings, holder: str | None) -> dict[str, Any]:
+    """As launch keys. Every request of a key's holder is that tenant's, whatever it names."""
+    tenants = policy.tenants if holder is None else {EVERYONE_ELSE: policy.tenant(holder)}
+    return {
+        "slo": slo_of(policy.target),
+        "tenants": {
+            name: {"slo": slo_of(each.target or NO_TARGET), "background": each.background}
+            for name, each in tenants.items()
+        },
+    }
 
 
 @router.get("/steps")
@@ -70,8 +89,7 @@ def _flags(config: Any) -> list[str]:
     ]
     if not policy:
         return flags
-    summary = summary_of(config)
-    slo = {key: summary[key] for key in ("ttft_ms", "tpot_ms") if summary.get(key)}
+    slo = slo_of(policy.target)
     keys = {"enabled": True, "chunked_prefill_enabled": policy.chunking, "constraints": "engine"}
-    keys |= {"chunk_size": policy.step_tokens if policy.chunking else None, "slo": slo or None}
+    keys |= {"chunk_size": policy.step_tokens if policy.chunking else None, "slo": slo}
     return [*flags, "--additional-config", json.dumps({SCHEDULER: keys})]

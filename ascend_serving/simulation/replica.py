@@ -30,6 +30,7 @@ from ascend_serving.simulation.stand_ins import (
     speculation_of,
     stand_in_transfer,
 )
+from ascend_serving.traces.trace import Trace
 
 # The scheduler reads only a model's context length, so any decoder's config serves.
 _STAND_IN = {
@@ -213,6 +214,11 @@ def stock_line(line: argparse.Namespace, budget: int | None) -> argparse.Namespa
     if budget and line.max_num_seqs:  # vLLM refuses more seats than a step has tokens
         stock.max_num_seqs = min(line.max_num_seqs, budget)
     return stock
+
+
+def policy_for(trace: Trace) -> str:
+    """vLLM knows nothing of tenants. It can rank only by the priorities that clients send."""
+    return "priority" if any(trace.labels.get("priority", ())) else "fcfs"
 
 
 def _engine_args(line: argparse.Namespace, profile: Profile, model: str) -> Any:

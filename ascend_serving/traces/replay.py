@@ -14,6 +14,7 @@ from typing import Any
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
+from ascend_serving.config.schema import SCHEDULER
 from ascend_serving.config.sources.request_log import VARIABLE as LOG_VARIABLE
 from ascend_serving.errors import UserError
 from ascend_serving.scheduler.job import EVERYONE_ELSE
@@ -90,6 +91,12 @@ class Server:
                 next((m for m in models if m["id"] == self.model), models[0])["max_model_len"]
             )
         return math.inf
+
+    async def targets(self) -> dict[str, Any]:
+        """Each `slo` in force, as launch keys, where the server says."""
+        with contextlib.suppress(UserError, LookupError, TypeError):
+            return {SCHEDULER: (await self.fetch(f"{_OUR_ROUTES}/status"))["targets"]}
+        return {}
 
     async def why_tenants_are_unseen(self) -> str | None:
         """Why the server will not take a request's `user` for its tenant, if it will not."""

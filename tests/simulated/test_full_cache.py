@@ -156,7 +156,7 @@ def test_a_plan_counts_more_users_with_host_memory(monkeypatch):
         return Held(1, 0, 1, 1) if users * 16_000 <= tokens else None
 
     monkeypatch.setattr(Users, "holds", fits)
-    sizing = Sizing(traffic, line, make_replica(line, profile), 0.9)
+    sizing = Sizing(traffic, line, make_replica(line, profile))
     assert sizing.by_host_gib(sizing.ours()) == {0: 3, 13: 6, 49: 25}
 
 

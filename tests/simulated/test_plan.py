@@ -154,9 +154,11 @@ def test_each_tenant_is_scored_by_its_own_target_and_background_work_by_none():
     tenants = {"chat": Tenant(target=Target(1, 1, max_ttft=20)), "night": Tenant(background=True)}
     goal = Goal(Target(5, 1), tenants)
     records = [*[served(None, 3)] * 18, served("chat", 0.5), served("night", 900)]
-    assert goal.score(records) == (1, 1, 3, False)
-    late = goal.score([*records, served("chat", 3)])
-    assert late == (0.95, 0.5, 3, False) and not goal.is_met(late)
+    assert goal.score(records) == (1, {}, 3, False)
+    late = goal.score(with_a_miss := [*records, served("chat", 3)])
+    assert late == (0.95, {"chat": 0.5}, 3, False) and not late.is_met
+    lenient = tenants | {"chat": Tenant(target=Target(1, 1, attainment=0.5))}
+    assert replace(goal, tenants=lenient).score(with_a_miss).is_met
     assert goal.score([served("chat", 21)]).is_overdue
 
 
@@ -168,7 +170,7 @@ def steady_with_a_burst(count, first, length, speed):
 
 def test_a_rare_burst_gives_the_worst_wait_and_is_not_taken_for_typical():
     trace = steady_with_a_burst(5000, 3000, 100, speed=50)
-    sample = take_sample(Part(trace, 0, 1), COSTS, TARGET, 0.9, 400)
+    sample = take_sample(Part(trace, 0, 1), COSTS, TARGET, 400)
     burst = worst_burst(sample, COSTS, TARGET.tpot, rate=2)
     typical, worst = np.searchsorted(trace.arrivals, [sample.typical.start, burst.start])
     assert not 2600 < typical < 3100 and 2700 <= worst <= 3000
@@ -200,7 +202,7 @@ def test_vllm_gets_its_best_budget_and_both_rates_hold_in_a_full_simulation(monk
     line = parse_simulated_line(
         ["--additional-config", json.dumps({"ascend_scheduler_config": keys})]
     )
-    sizing = Sizing(whole(trace), line, make_replica(line, PROFILE), 0.9)
+    sizing = Sizing(whole(trace), line, make_replica(line, PROFILE))
     ours, vllm = sizing.ours(), sizing.vllm()
 
     def last_lap(engine, rate):
@@ -333,7 +335,7 @@ def plan_of(cards, ours, vllm, **changes):
     found = Capacity(ours, Held(0.9, 19, 64, ours), 64, profile)
     stock = Capacity(vllm, Held(0.9, 4, 64, vllm), 64, profile, {BUDGET: 512})
     traffic = replace(whole(synthetic(20, 0)), costs=Costs(profile))
-    return Plan(traffic, 2000, 50, 0.9, 12, found if ours else None, stock if vllm else None)
+    return Plan(traffic, Goal(TARGET), 12, found if ours else None, stock if vllm else None)
 
 
 def test_our_best_split_is_held_against_vllms_own_best():

@@ -31,6 +31,12 @@ def target_of(slo: Slo | None) -> Target:
     return Target(slo.ttft_ms / 1000, slo.tpot_ms / 1000, longest / 1000, slo.attainment)
 
 
+def slo_of(target: Target) -> dict[str, float] | None:
+    times = {"ttft_ms": target.ttft, "tpot_ms": target.tpot, "max_ttft_ms": target.max_ttft}
+    keys = {key: round(seconds * 1000, 6) for key, seconds in times.items()}
+    return None if target == NO_TARGET else keys | {"attainment": target.attainment}
+
+
 def max_gap_of(slo: Slo | None) -> float:
     return slo.itl_ms / 1000 if slo and slo.itl_ms else math.inf
 

@@ -139,7 +139,7 @@ def time_chart(
         ax.set_xticks(times, [f"{times[0]:%F %R}"])
     else:
         ax.xaxis.set_major_locator(locator := AutoDateLocator(minticks=3, maxticks=7))
-        ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(locator, show_offset=False))
     ax.yaxis.set_major_formatter(lambda value, _: f"{value:,.10g}")
     top = max(ax.dataLim.ymax, 1)
     ax.set(ylabel=unit, ylim=(-0.03 * top, 1.04 * top))

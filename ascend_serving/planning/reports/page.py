@@ -1,17 +1,11 @@
 """One self-contained HTML page that compares runs, and opens with what they show."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from html import escape
-from typing import TYPE_CHECKING
 
 from ascend_serving.planning.reports import charts, markup, tables
 from ascend_serving.planning.reports.report import Report
 from ascend_serving.planning.reports.verdict import Series, by_label, compared_runs, verdict
-
-if TYPE_CHECKING:  # plans import vLLM, which `replay` does without
-    from ascend_serving.planning.reports.plans import Plan, Splits
 
 
 def render_page(reports: Sequence[Report]) -> str:
@@ -19,51 +13,7 @@ def render_page(reports: Sequence[Report]) -> str:
     return markup.page("report", markup.verdict(verdict(series)) + _runs(series))
 
 
-def render_plans(plans: Sequence[Plan], told: Sequence[Plan], reports: Sequence[Report]) -> str:
-    """`reports` are runs for the first plan that is `told` in full."""
-    body = "".join(markup.verdict([plan.verdict, f"For {plan.heading}."]) for plan in told)
-    if len(plans) > 1:
-        groups = {
-            escape(first.profile.name): [
-                (f"{plan.ttft_ms:g}", dict(list(plan.row().items())[1:]))
-                for plan in plans
-                if plan.profile is first.profile
-            ]
-            for first in told
-        }
-        body += "<h2>What each target costs</h2>" + markup.table("TTFT ms", groups)
-    return markup.page("plan", body + _details(told, reports))
-
-
-def render_splits(splits: Splits, reports: Sequence[Report]) -> str:
-    """`reports` are runs on the best split."""
-    best = splits.best
-    body = markup.verdict([best.verdict, splits.verdict, f"For {best.heading}."])
-    body += "<h2>What the cards hold in all, with each split</h2>"
-    return markup.page(
-        "plan", body + markup.table("split", {"": splits.rows()}) + _details([best], reports)
-    )
-
-
-def _details(told: Sequence[Plan], reports: Sequence[Report]) -> str:
-    body = ""
-    for plan in (plan for plan in told if plan.ours or plan.vllm):
-        notes = "".join(f"<li>{markup.prose(note)}" for note in plan.notes())
-        body += f"<h2>{escape(plan.heading)}</h2>"
-        body += markup.grid(
-            [markup.table("", {"": tables.side_by_side(plan)}), f"<ul>{notes}</ul>"], "tables"
-        )
-        body += f"<pre>{escape(plan.launch_line)}</pre>" if plan.launch_line else ""
-    if reports:
-        note = (
-            f"For {told[0].heading}. Each of these is one short run, so it can do better than "
-            "a load that is held for ever."
-        )
-        body += _runs(by_label(reports), note)
-    return body
-
-
-def _runs(series: Series, note: str = "") -> str:
+def _runs(series: Series) -> str:
     keys = {label: markup.key(*charts.symbol(index), label) for index, label in enumerate(series)}
     legend = f"<p>{''.join(keys.values())}</p>"
     chosen = compared_runs(series)
@@ -84,7 +34,7 @@ def _runs(series: Series, note: str = "") -> str:
         ]
     phases = "".join(markup.key(colour, "■", name) for name, colour in charts.PHASES.items())
     sections = {
-        "Load": f"<p>{escape(note)} Source: {escape(sources)}.</p>{legend}{markup.grid(load)}",
+        "Load": f"<p>Source: {escape(sources)}.</p>{legend}{markup.grid(load)}",
         "Figures": _figure_tables(corner, series, keys),
         f"Tenants and priorities {where}": _class_tables(chosen, keys),
         f"Latency and memory {where}": latency and legend + markup.grid(latency),

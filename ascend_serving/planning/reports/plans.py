@@ -7,14 +7,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ascend_serving.errors import counted
+from ascend_serving.planning.reports.report import Report, make_report
 from ascend_serving.planning.reports.verdict import describe_target, seconds
+from ascend_serving.planning.score import Goal
 from ascend_serving.planning.sizing import Capacity
 from ascend_serving.planning.trial import Traffic, Users
 from ascend_serving.planning.tuner import flags_of
 from ascend_serving.profiles.profile import Profile
+from ascend_serving.traces.run import Run
 
 # Each of the two rates is found to 2% on a sample, so a smaller difference may be none.
 _LEAST_GAIN = 1.06
+OURS, VLLM = "ascend-serving", "vLLM at its best"
 _PARALLELISM = {"tensor_parallel_size", "data_parallel_size", "enable_expert_parallel"}
 
 
@@ -35,13 +39,13 @@ def _load_on(cards: int, capacity: Capacity | None) -> float:
 @dataclass(frozen=True)
 class Plan:
     traffic: Traffic
-    ttft_ms: float
-    tpot_ms: float
-    share: float
+    goal: Goal
     load: float  # to be carried
-    ours: Capacity | None
-    vllm: Capacity | None
+    ours: Capacity | None = None
+    vllm: Capacity | None = None
+    spare: int = 0  # replicas
     out_of_reach: str | None = None  # why the device cannot meet the target
+    more_cards: str | None = None  # whether a larger replica would
     one_replica: tuple[float, float] | None = None  # the share within target, and that to shed
     rule_of_thumb_seats: int | None = None
     launch_line: str | None = None
@@ -53,6 +57,14 @@ class Plan:
         return self.traffic.costs.profile
 
     @property
+    def ttft_ms(self) -> float:
+        return round(self.goal.target.ttft * 1e3, 3)
+
+    @property
+    def tpot_ms(self) -> float:
+        return round(self.goal.target.tpot * 1e3, 3)
+
+    @property
     def gain(self) -> float | None:
         if not (self.ours and self.vllm):
             return None
@@ -60,7 +72,11 @@ class Plan:
         return ours / vllm
 
     def replicas(self, capacity: Capacity) -> int:
-        return math.ceil(self.load / capacity.load)
+        return math.ceil(self.load / capacity.load) + self.spare
+
+    def growth(self, capacity: Capacity) -> float:
+        """What the traffic may gain before it needs another replica, with the spares still free."""
+        return (self.replicas(capacity) - self.spare) * capacity.load / self.load - 1
 
     def cards(self, capacity: Capacity) -> int:
         return self.replicas(capacity) * cards_of(capacity.profile)
@@ -80,7 +96,8 @@ class Plan:
         if costs.remote_answers:
             return f"{name} as a prefill node, {describe_target(self.ttft_ms, None)}"
         node = " as a decode node" * costs.remote_prompts
-        return f"{name}{node}, {describe_target(self.ttft_ms, self.tpot_ms)}"
+        own = " where a tenant has no target" * any(t.target for t in self.goal.tenants.values())
+        return f"{name}{node}, {describe_target(self.ttft_ms, self.tpot_ms)}{own}"
 
     @property
     def _vllm_line(self) -> str:
@@ -92,11 +109,8 @@ class Plan:
     def verdict(self) -> str:
         ours, vllm, gain = self.ours, self.vllm, self.gain
         if not ours and not vllm:
-            return "Neither scheduler meets this target. " + (
-                self.out_of_reach
-                or f"No load puts {self.share:.0%} of the requests within it. Loosen the target, "
-                "or use a faster device."
-            )
+            cause = self.out_of_reach or "No load puts enough of the requests within it."
+            return f"Neither scheduler meets this target. {cause} {self.more_cards or ''}".strip()
         if not vllm:
             assert ours
             return (
@@ -135,12 +149,37 @@ class Plan:
             "turns a minute": lambda c: f"{60 * c.held.rate:,.1f}",
             "within target": lambda c: f"{c.held.attainment:.1%}",
             "worst wait": lambda c: seconds(c.held.worst_wait),
-            "replicas": lambda c: str(self.replicas(c)),
+            "replicas" + f", {self.spare} spare" * bool(self.spare): lambda c: str(
+                self.replicas(c)
+            ),
             "cards": lambda c: str(self.cards(c)),
+            "growth before another": lambda c: f"{self.growth(c):.0%}",
         }
         if not isinstance(self.traffic, Users):
             del cells["turns a minute"]
         return {name: cell(capacity) if capacity else "-" for name, cell in cells.items()}
+
+    @functools.cached_property
+    def reports(self) -> dict[str, Report]:
+        """Of the very requests that the table's figures come from."""
+        found = {OURS: self.ours, VLLM: self.vllm}
+        return {
+            label: make_report(Run(label, "", each.load, list(each.held.records), 1), self.goal)
+            for label, each in found.items()
+            if each
+        }
+
+    def tenant_rows(self) -> list[tuple[str, dict[str, str]]]:
+        """Each tenant's share within its own target, on a full replica of each scheduler."""
+        rows: dict[str, dict[str, str]] = {}
+        for label, report in self.reports.items():
+            for part in (
+                part for part in report.classes if "priority" not in part.name.split()[:2]
+            ):
+                blank = {"TTFT/TPOT ms": part.target or "none"} | dict.fromkeys(self.reports, "-")
+                share = "keeps up" if part.attainment is None else f"{part.attainment:.1%}"
+                rows.setdefault(part.name, blank)[label] = share
+        return list(rows.items())
 
     def row(self) -> dict[str, str]:
         """Its line among several plans."""
@@ -165,12 +204,13 @@ class Plan:
         if self.spread and profile.error:
             least, most = self.spread
             cards = [
-                math.ceil(self.load / n) * cards_of(profile) if n else 0 for n in (most, least)
+                (math.ceil(self.load / n) + self.spare) * cards_of(profile) if n else 0
+                for n in (most, least)
             ]
             words.append(
                 f"Its step costs are typically off by {profile.error:.0%}. With that, a replica "
-                f"holds from {self.amount(least).split()[0]} to {self.amount(most)}, and you "
-                f"need {cards[0]} to {cards[1]} cards."
+                f"holds roughly from {self.amount(least).split()[0]} to {self.amount(most)}, and "
+                f"you need {' to '.join(map(str, dict.fromkeys(cards)))} cards."
                 if least
                 else f"Its step costs are typically off by {profile.error:.0%}. If they are that "
                 "much higher, no number of such replicas meets the target."
@@ -181,6 +221,8 @@ class Plan:
         notes, costs = [self.doubt] if self.doubt else [], self.traffic.costs
         if self.vllm:
             notes.append(f"vLLM is at its best with {self._vllm_line}.")
+        if not self.spare:
+            notes.append("No replica is spare. To ride out the loss of one, give --spare.")
         if self.by_host_gib:
             loads = (
                 f"{self.amount(load)} with {gib} GiB" for gib, load in self.by_host_gib.items()
@@ -236,6 +278,7 @@ class Plan:
             "ttft_ms": self.ttft_ms,
             "tpot_ms": self.tpot_ms,
             "verdict": self.verdict,
+            "spare_replicas": self.spare,
             "gain": self.gain,
             "cards_saved": self.cards_saved,
             "sample": {
@@ -270,6 +313,11 @@ class Plan:
             "worst_wait_s": capacity.held.worst_wait,
             "replicas": self.replicas(capacity),
             "cards": self.cards(capacity),
+            "growth": self.growth(capacity),
+            "tenants": {
+                part.name: part.attainment
+                for part in self.reports[OURS if capacity is self.ours else VLLM].classes
+            },
             **capacity.profile.model_dump(include=_PARALLELISM),
             **capacity.tuning,
         }

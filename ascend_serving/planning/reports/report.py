@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from ascend_serving.errors import UserError
-from ascend_serving.planning.score import Goal
+from ascend_serving.planning.score import SHARE, Goal
 from ascend_serving.traces.run import Outcome, Record, Run, hit_rate
 
 FORMAT_VERSION = 1
@@ -50,6 +50,7 @@ class ClassReport(BaseModel):
     ttft_ms: Latency | None
     tpot_ms: Latency | None
     hit_rate: float | None
+    target: str | None = None  # its TTFT and TPOT in ms, as "2000/50"
 
 
 class Report(BaseModel):
@@ -76,6 +77,9 @@ class Report(BaseModel):
     target_ttft_ms: float | None
     target_tpot_ms: float | None
     attainment: float | None
+    tenants_differ: bool = False  # some are judged by a target of their own
+    # The share within target of each tenant who gets less than its `slo.attainment`.
+    short: dict[str, float] | None = None
     goodput_per_s: float | None
     kv_usage_mean: float | None
     kv_usage_peak: float | None
@@ -84,6 +88,10 @@ class Report(BaseModel):
     timeline: list[Span]
     cache: dict[str, float]
     classes: list[ClassReport]
+
+    @property
+    def is_met(self) -> bool:
+        return (self.attainment or 0) >= SHARE if self.short is None else not self.short
 
     @property
     def load(self) -> float | None:
@@ -97,6 +105,8 @@ class Report(BaseModel):
 def make_report(run: Run, goal: Goal) -> Report:
     target = goal.target
     done = [record for record in run.records if record.outcome is Outcome.COMPLETED]
+    # Background work waits by design, so its times stand only in its own class.
+    timed = [record for record in done if not goal.is_background(record)] or done
     outcomes = Counter(record.outcome for record in run.records)
     errors = Counter(record.error for record in run.records if record.error)
     output = sum(record.output_tokens for record in done)
@@ -120,12 +130,14 @@ def make_report(run: Run, goal: Goal) -> Report:
         requests_per_s=len(done) / run.duration,
         output_tokens_per_s=output / run.duration,
         total_tokens_per_s=(output + sum(record.prompt_tokens for record in done)) / run.duration,
-        ttft_ms=_latency([record.ttft for record in done]),
-        tpot_ms=_latency([record.tpot for record in done if record.output_tokens > 1]),
-        itl_ms=_latency(np.concatenate([[], *(np.diff(record.token_times) for record in done)])),
+        ttft_ms=_latency([record.ttft for record in timed]),
+        tpot_ms=_latency([record.tpot for record in timed if record.output_tokens > 1]),
+        itl_ms=_latency(np.concatenate([[], *(np.diff(record.token_times) for record in timed)])),
         target_ttft_ms=_finite(target.ttft * 1000),
         target_tpot_ms=_finite(target.tpot * 1000),
         attainment=attainment,
+        tenants_differ=bool(goal.targets_of(run.records) - {target}),
+        short=None if attainment is None else goal.score(run.records).short,
         goodput_per_s=None if attainment is None else attainment * judged / run.duration,
         kv_usage_mean=float(np.mean(usage)) if usage else None,
         kv_usage_peak=max(usage, default=None),
@@ -138,34 +150,42 @@ def make_report(run: Run, goal: Goal) -> Report:
 
 
 def _attainment(records: Sequence[Record], goal: Goal) -> float | None:
-    return goal.score(records).attainment if goal.has_targets(records) else None
+    return goal.score(records).attainment if goal.targets_of(records) else None
 
 
 def _classes(run: Run, goal: Goal) -> list[ClassReport]:
-    reports = []
-    knows_hits = any(record.cached_tokens for record in run.records)
+    groups: dict[str, list[Record]] = {}
     for label in ("tenant", "priority"):
-        groups = defaultdict(list)
+        by_value = defaultdict(list)
         for record in run.records:
-            if (value := getattr(record, label)) is not None:
-                groups[value].append(record)
-        for value in sorted(sorted(groups, key=lambda v: -len(groups[v]))[:_LARGEST_CLASSES]):
-            records = groups[value]
-            done = [record for record in records if record.outcome is Outcome.COMPLETED]
-            reports.append(
-                ClassReport(
-                    name=f"{label} {value}",
-                    requests=len(records),
-                    completed=len(done),
-                    rejected=sum(record.outcome is Outcome.REJECTED for record in records),
-                    attainment=_attainment(records, goal),
-                    output_tokens_per_s=sum(record.output_tokens for record in done) / run.duration,
-                    ttft_ms=_latency([record.ttft for record in done]),
-                    tpot_ms=_latency([record.tpot for record in done if record.output_tokens > 1]),
-                    hit_rate=hit_rate(records) if knows_hits else None,
-                )
-            )
-    return reports
+            by_value[getattr(record, label)].append(record)
+        rest = by_value.pop(None, [])
+        largest = sorted(by_value, key=lambda value: -len(by_value[value]))[:_LARGEST_CLASSES]
+        groups |= {f"{label} {value}": by_value[value] for value in sorted(largest)}
+        if largest and rest:
+            groups[f"no {label}"] = rest
+    background = [record for record in run.records if goal.is_background(record)]
+    if background and background not in groups.values():
+        groups["background"] = background
+    knows_hits = any(record.cached_tokens for record in run.records)
+
+    def report(name: str, records: list[Record]) -> ClassReport:
+        done = [record for record in records if record.outcome is Outcome.COMPLETED]
+        targets = {f"{t.ttft * 1e3:g}/{t.tpot * 1e3:g}" for t in goal.targets_of(records)}
+        return ClassReport(
+            name=name,
+            requests=len(records),
+            completed=len(done),
+            rejected=sum(record.outcome is Outcome.REJECTED for record in records),
+            attainment=_attainment(records, goal),
+            output_tokens_per_s=sum(record.output_tokens for record in done) / run.duration,
+            ttft_ms=_latency([record.ttft for record in done]),
+            tpot_ms=_latency([record.tpot for record in done if record.output_tokens > 1]),
+            hit_rate=hit_rate(records) if knows_hits else None,
+            target="several" if len(targets) > 1 else min(targets, default=None),
+        )
+
+    return [report(*group) for group in groups.items()]
 
 
 def _finite(value: float) -> float | None:

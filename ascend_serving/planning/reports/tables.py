@@ -1,19 +1,12 @@
 """Figures as text, for the terminal and for the page. Each has one name in both."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
-from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from ascend_serving.planning.reports.report import ClassReport, Latency, Report
 from ascend_serving.planning.reports.verdict import describe_target, seconds
-
-if TYPE_CHECKING:  # plans import vLLM, which `replay` does without
-    from ascend_serving.planning.reports.plans import Plan, Splits
 
 _PERCENTILES = ("p50", "p90", "p99")
 
@@ -74,6 +67,7 @@ def class_figures(part: ClassReport) -> dict[str, Figures]:
         "Results": {
             "completed": f"{part.completed} of {part.requests}",
             "rejected": str(part.rejected),
+            "target ms": part.target or "-",
             "within target": _shown(part.attainment, ".1%"),
             "output tokens/s": f"{part.output_tokens_per_s:,.0f}",
             "cache hits": _shown(part.hit_rate, ".1%"),
@@ -88,7 +82,8 @@ def switches(report: Report) -> str:
 
 
 def target(report: Report) -> str:
-    return describe_target(report.target_ttft_ms, report.target_tpot_ms) or "none"
+    server = describe_target(report.target_ttft_ms, report.target_tpot_ms) or "none"
+    return server + ", where a tenant has none" * report.tenants_differ
 
 
 def as_tables(report: Report) -> Iterator[Table]:
@@ -113,32 +108,3 @@ def table(corner: str, rows: Sequence[tuple[str, Mapping[str, str]]]) -> Table:
     for label, cells in rows:
         table.add_row(Text(label), *cells.values())
     return table
-
-
-def side_by_side(plan: Plan) -> list[tuple[str, Figures]]:
-    ours, vllm = plan.figures(plan.ours), plan.figures(plan.vllm)
-    return [(name, {"ascend-serving": ours[name], "vLLM at its best": vllm[name]}) for name in ours]
-
-
-def plans_as_text(plans: Sequence[Plan], told: Sequence[Plan]) -> Iterator[RenderableType]:
-    """The plans that are `told` in full, then a row for each of the others too."""
-    for plan in told:
-        if len(plans) > 1:
-            yield Text(f"For {plan.heading}:")
-        yield Text(plan.verdict + "\n", style="bold")
-        if len(plans) == 1:
-            yield Text(plan.heading)
-        if plan.ours or plan.vllm:
-            yield table("", side_by_side(plan))
-            yield Text("\n".join(["", *plan.notes(), ""]))
-        if plan.launch_line:
-            yield Text(plan.launch_line + "\n", no_wrap=True)
-    for profile in (plan.profile for plan in told if len(plans) > len(told)):
-        yield Text(f"What each target costs on {profile.name}:")
-        yield table("", [("", plan.row()) for plan in plans if plan.profile is profile])
-
-
-def splits_as_text(splits: Splits) -> Iterator[RenderableType]:
-    verdict, *details = plans_as_text([splits.best], [splits.best])
-    yield from (verdict, Text(splits.verdict + "\n"), table("split", splits.rows()), Text())
-    yield from details

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from ascend_serving.errors import counted
 from ascend_serving.planning.reports.report import Report
-from ascend_serving.planning.score import SHARE
+from ascend_serving.scheduler.job import EVERYONE_ELSE
 
 # Smaller differences are within what another seed changes.
 _POINTS, _THROUGHPUT = 0.02, 1.02
@@ -44,7 +44,11 @@ def compared_runs(series: Series) -> dict[str, Report]:
     every = [run for others in series.values() for run in others]
     shared = [run for run in runs if sum(_alike(run, other) for other in every) > 1] or runs
     # Past capacity nobody is within target, so take the last rate at which somebody still is.
-    carried = [run for run in shared if any(_alike(run, o) and _score(o) >= SHARE for o in every)]
+    carried = [
+        run
+        for run in shared
+        if any(_alike(run, o) and (o.is_met or o.attainment is None) for o in every)
+    ]
     deciding = carried[-1] if carried else shared[0]
     return {
         label: next((run for run in others if _alike(run, deciding)), others[-1])
@@ -56,12 +60,13 @@ def verdict(series: Series) -> list[str]:
     """The first sentence is the finding. The first label is compared with the best of the rest."""
     chosen = compared_runs(series)
     (label, run), *others = chosen.items()
+    rest = [*_shortfalls(chosen), *_carried(series)]
     if rivals := [(name, other) for name, other in others if _alike(run, other)]:
         rival = max(rivals, key=lambda pair: _score(pair[1]))
-        return [_compare(label, run, *rival), *_waits(label, run, *rival), *_carried(series)]
+        return [_compare(label, run, *rival), *_waits(label, run, *rival), *rest]
     apart = f"No other run has the load and the target of {label}, so they cannot be ranked."
     described = [_describe(*pair) for pair in chosen.items()]
-    return [*described, *([apart] if others else []), *_carried(series)]
+    return [*described, *([apart] if others else []), *rest]
 
 
 def _alike(run: Report, other: Report) -> bool:
@@ -70,6 +75,20 @@ def _alike(run: Report, other: Report) -> bool:
 
 def _target(report: Report) -> tuple[float | None, float | None]:
     return report.target_ttft_ms, report.target_tpot_ms
+
+
+def _within(report: Report) -> str:
+    return "their tenants' targets" if report.tenants_differ else describe_target(*_target(report))
+
+
+def _shortfalls(runs: Mapping[str, Report]) -> list[str]:
+    """A share of all requests can hide a small tenant's."""
+    return [
+        f"Under {label}, {name} falls short of its attainment, with {share:.0%}."
+        for label, run in runs.items()
+        for tenant, share in (run.short or {}).items()
+        if (name := tenant != EVERYONE_ELSE and f"tenant {tenant}")
+    ]
 
 
 def _rate(report: Report) -> str:
@@ -87,7 +106,7 @@ def _describe(label: str, run: Report) -> str:
         return f"{_rate(run)}, {label} completes none of {counted(run.requests, 'request')}."
     does = f"writes {run.output_tokens_per_s:,.0f} output tokens/s"
     if run.attainment is not None:
-        does = f"puts {run.attainment:.0%} of requests within {describe_target(*_target(run))}"
+        does = f"puts {run.attainment:.0%} of requests within {_within(run)}"
     if run.turns_per_min:
         does += f", at {run.turns_per_min:,.1f} turns a minute"
     return f"{_rate(run)}, {label} {does}. The worst wait is {seconds(run.ttft_ms.max / 1e3)}."
@@ -100,10 +119,7 @@ def _compare(label: str, run: Report, name: str, other: Report) -> str:
         figures = f"{own:,.0f} output tokens/s against {theirs:,.0f}"
     else:
         level = abs(own - theirs) <= _POINTS
-        figures = (
-            f"{own:.0%} of requests are within {describe_target(*_target(run))}, against "
-            f"{theirs:.0%}"
-        )
+        figures = f"{own:.0%} of requests are within {_within(run)}, against {theirs:.0%}"
     if run.turns_per_min and other.turns_per_min:
         figures += (
             f", at {run.turns_per_min:,.1f} turns a minute against {other.turns_per_min:,.1f}"
@@ -121,7 +137,7 @@ def _waits(label: str, run: Report, name: str, other: Report) -> list[str]:
 
 def _carried(series: Series) -> list[str]:
     def highest(runs: Sequence[Report]) -> str:
-        load = max((run.load or 0 for run in runs if _score(run) >= SHARE), default=0)
+        load = max((run.load or 0 for run in runs if run.is_met), default=0)
         return f"{load:.3g} {runs[0].unit}" if load else "none"
 
     loads = "; ".join(
@@ -129,4 +145,4 @@ def _carried(series: Series) -> list[str]:
         for label, runs in series.items()
         if len(runs) > 1 and runs[0].attainment is not None
     )
-    return [f"The highest load tried with {SHARE:.0%} within target: {loads}."] if loads else []
+    return [f"The highest load tried that reaches the attainment: {loads}."] if loads else []
