@@ -24,7 +24,7 @@ _CHARTS: dict[str, Callable[[Figures], float | None]] = {
 
 def render(summary: Summary) -> str:
     tables = [
-        f"<h3>{title}</h3>{markup.table(corner, {'': rows})}"
+        f"<h3>{title}</h3><div style='overflow-x:auto'>{markup.table(corner, {'': rows})}</div>"
         for title, corner, rows in text.tables(summary)
     ]
     return markup.page(

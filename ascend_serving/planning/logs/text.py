@@ -1,7 +1,9 @@
 """A summary as sentences and tables, for the terminal and for the page."""
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import accumulate, islice
+
+from rich.cells import cell_len
 
 from ascend_serving.config.sources.request_log import LoggedTarget
 from ascend_serving.errors import counted
@@ -10,6 +12,7 @@ from ascend_serving.planning.logs.summary import Span, Summary
 from ascend_serving.scheduler.job import EVERYONE_ELSE
 
 _LISTED, _TOLD, _NAME_WIDTH = 20, 3, 20
+_PERIOD_ROOM = 44  # the characters that a period's row has left for tenants
 Rows = list[tuple[str, dict[str, str]]]
 
 
@@ -104,12 +107,14 @@ def tables(summary: Summary) -> Iterator[tuple[str, str, Rows]]:
         for why, n in islice(f.waited_for.items(), _TOLD)
     ]:
         yield "Why requests waited, most often", "tenant and reason", rows
-    judged = [pair for pair in tenants if pair[1].target][:_TOLD]
+    judged = [pair for pair in tenants if pair[1].target] if len(tenants) > 1 else []
+    used = accumulate(max(cell_len(label(name)), len("100.0%")) + 3 for name, _ in judged)
+    judged = judged[: sum(width <= _PERIOD_ROOM for width in used)]
     width = {"month": 7, "day": 10}.get(summary.period, 16)
     rows = []
     for start, figures in summary.periods.items():
         cells = {"requests": _number(figures.requests), "all": _share(figures.within_target)}
-        for name, tenant in judged if len(tenants) > 1 else ():
+        for name, tenant in judged:
             # The space keeps a tenant that is called "all" apart.
             cells[" " + label(name)] = _share(
                 getattr(tenant.periods.get(start), "within_target", None)
