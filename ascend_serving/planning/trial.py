@@ -9,6 +9,7 @@ from itertools import count
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ascend_serving.planning import arithmetic
 from ascend_serving.planning.arithmetic import Costs
@@ -30,6 +31,9 @@ _LAPS, _REQUESTS = 3, 1500
 _MOST_LAPS = 10  # of a short trace
 # A backlog that gains less than this part of a lap's tokens is taken as steady.
 _STEADY = 0.005
+# Long answers take many laps to settle. They may still gain the first, which is as close as a load
+# is found, if that is under the second times what they gained in the lap before.
+_SETTLING, _SLOWING = 0.02, 0.75
 _PEAK_WINDOW = 10.0
 # Closed loops vary much from seed to seed.
 _SEEDS, _LEAST_TURNS_A_USER = 3, 4
@@ -146,7 +150,7 @@ class Arrivals:
             start, so_far = max(first, end - lap), goal.score(records[first:end], run.now)
             if so_far.is_overdue or not goal.score(records[start:][:lap], run.now).is_met:
                 return None
-            if end - lap >= first and _growth(records, goal, start, end) <= _STEADY:
+            if end - lap >= first and _is_steady(records, goal, start, end):
                 # Once the run is steady, the requests that end within a lap are one copy of each.
                 since, until = records[start].arrival, records[end].arrival
                 done = [r for r in records[:end] if r.outcome is Outcome.COMPLETED]
@@ -226,23 +230,30 @@ def _looks(run: Coasting, moments: Iterable[float]) -> Iterator[int]:
     for moment in moments:
         with run.clock():
             while run.now < moment and run.advance():
-                most = max(most, *(len(each.running) for each in run.schedulers))
+                most = max(most, *(each.get_request_counts()[0] for each in run.schedulers))
         yield most
 
 
-def _growth(records: Sequence[Record], goal: Goal, start: int, end: int) -> float:
+def _is_steady(records: Sequence[Record], goal: Goal, start: int, end: int) -> bool:
     """Bursts fill and empty the queue within a lap, so compare the same point of two laps."""
 
-    def backlog(sent: int) -> tuple[int, int]:
-        moment, overdue, unwritten = records[sent].arrival, 0, 0
+    def backlog(sent: int) -> NDArray[np.int64]:
+        """Overdue prompts' tokens, and those unwritten of waiting answers and of running ones."""
+        moment, overdue, unwritten = records[sent].arrival, 0, [0, 0]
         for record in records[:sent]:
             if record.outcome is not Outcome.ERROR:
                 written = bisect_right(record.token_times, moment)
-                unwritten += record.answer_tokens - written
+                unwritten[written > 0] += record.answer_tokens - written
                 patience = (goal.target_of(record) or goal.target).ttft
                 if not written and moment - record.arrival > patience:
                     overdue += record.prompt_tokens
-        return overdue, unwritten
+        return np.array([overdue, *unwritten])
 
-    lap = np.sum([(each.prompt_tokens, each.answer_tokens) for each in records[start:end]], axis=0)
-    return float(np.max(np.subtract(backlog(end), backlog(start)) / lap))
+    sizes = [(r.prompt_tokens, r.answer_tokens, r.answer_tokens) for r in records[start:end]]
+    lap, at_start, earlier = np.sum(sizes, axis=0), backlog(start), 2 * start - end
+    overdue, waiting, running = (backlog(end) - at_start) / lap
+    if max(overdue, waiting + running) <= _STEADY:
+        return True
+    if max(overdue, waiting) > _STEADY or running > _SETTLING or earlier < 0:
+        return False
+    return bool(running < _SLOWING * ((at_start - backlog(earlier)) / lap)[2])

@@ -2,41 +2,58 @@
 
 While nothing waits, no prompt is half done and memory is free, every scheduler decodes all running
 requests. So does vLLM's between the steps of its prefill interval. Most steps are of that kind.
-Here they are timed from the profile, and the schedulers are told the sum.
+Here they are timed from the profile, and the schedulers are told the sum. In the other steps, most
+decodes are parked.
 """
 
 import math
-from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from vllm.v1.request import Request, RequestStatus
+from vllm.v1.request import RequestStatus
 
 from ascend_serving.engine.compat import commands
 from ascend_serving.engine.compat.simulation_shortcut import skip_idle_accounting
 from ascend_serving.scheduler.cost.model import Work
 from ascend_serving.simulation.loop import Simulation
+from ascend_serving.simulation.parking import Parking
 from ascend_serving.simulation.ranks import Group
-from ascend_serving.simulation.runner import TOKEN
 from ascend_serving.traces.run import Outcome
 
 _WORTH_A_COAST = 3  # steps; telling the schedulers costs about as much as one
 
 
 class Coasting(Simulation):
+    _lots: Sequence[Parking] = ()  # one for each rank, or none
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         replica, first = self._replica, self.schedulers[0]
         # Ranks that decide together learn from every step, and those apart have no common time.
         is_plain = not (hasattr(first, "planner") or commands.holds_prefill(replica.config))
-        self._may_coast = not (replica.other_layers or replica.speculation or replica.kv_role) and (
+        may_park = not (replica.other_layers or replica.speculation) and (
             len(self.schedulers) == 1 or (is_plain and len(self.groups) == 1)
         )
+        self._may_coast = may_park and not replica.kv_role
         self._gate = first.planner.gate if hasattr(first, "planner") else None
         self._has_cadence = is_plain and self._interval > _WORTH_A_COAST
         # The time of the step that an arrival fell into. Drawing it again would lose the stalls.
         self._drawn: float | None = None
+        self._ends: list[float] = []
+        self._lots = [
+            Parking(each, self._runner, self._ends)
+            for each in (self.schedulers if may_park else ())
+        ]
         for scheduler in self.schedulers if not replica.other_layers else ():
             skip_idle_accounting(scheduler, self._runner.speculation.length)
+
+    @contextmanager
+    def clock(self) -> Iterator[None]:
+        with super().clock():
+            yield
+        for lot in self._lots:
+            lot.write_records()
 
     def _start_turn(self, group: Group) -> None:
         if self._may_coast and self._drawn is None:
@@ -47,13 +64,30 @@ class Coasting(Simulation):
                 while group.in_flight:
                     self._finish_oldest(group)
                 self._coast(group, is_quiet)
+                self._tidy()
                 while self.clients.due <= self.now:
                     self._send()
         super()._start_turn(group)
 
+    def _whole(self, scheduled: list[Work]) -> list[Work]:
+        return list(map(Parking.added_to, self._lots, scheduled)) or scheduled
+
     def _step_seconds(self, works: list[Work]) -> float:
         drawn, self._drawn = self._drawn, None
         return drawn or super()._step_seconds(works)
+
+    def _launch(self, group: Group) -> None:
+        super()._launch(group)
+        self._ends.append(group.free_at)
+
+    def _end_turn(self, group: Group) -> None:
+        self._tidy()
+        super()._end_turn(group)
+
+    def _tidy(self) -> None:
+        for lot in self._lots:
+            # A host tier stores blocks by what each step has scheduled.
+            lot.wake_all() if self._replica.host_tokens else lot.tidy()
 
     @property
     def _next_choice(self) -> float:
@@ -65,7 +99,7 @@ class Coasting(Simulation):
         running = [scheduler.running for scheduler in self.schedulers]
         held = len(self._gate.held) if self._gate else 0
         return (
-            0 < sum(map(len, running)) == len(self.requests) - held
+            0 < sum(map(len, (*running, *self._lots))) == len(self.requests) - held
             and self._next_choice > group.free_at
             and not any(rank.inbox for rank in group.ranks)
             and not any(request.is_prefill_chunk for each in running for request in each)
@@ -79,59 +113,39 @@ class Coasting(Simulation):
     def _steps_that_fit(self) -> int:
         """Each request may be about to start a block, so one block each is kept in hand."""
         blocks = min(
-            each.kv_cache_manager.block_pool.get_num_free_blocks() // max(1, len(each.running))
+            each.kv_cache_manager.block_pool.get_num_free_blocks()
+            // max(1, each.get_request_counts()[0])
             for each in self.schedulers
         )
         return max(0, blocks - 1) * self.schedulers[0].block_size
 
     def _coast(self, group: Group, is_quiet: bool) -> None:
-        decodes = [
-            deque(sorted((r for r in each.running if not r.is_prefill_chunk), key=self._left))
-            for each in self.schedulers
-        ]
-        contexts = [sum(request.num_computed_tokens for request in each) for each in decodes]
-        times: list[float] = []
-        for _ in range(self._steps_that_fit() if any(decodes) else 0):
-            is_deferred = all(decodes) and self._deferred_steps(group) > 0
-            if not (is_deferred or (is_quiet and any(decodes) and self._next_choice > self.now)):
+        lots, first = self._lots, len(self._ends)
+        for scheduler, lot in zip(self.schedulers, lots, strict=True):
+            lot.park([request for request in scheduler.running if not request.is_prefill_chunk])
+        for _ in range(self._steps_that_fit() if any(lots) else 0):
+            is_deferred = all(lots) and self._deferred_steps(group) > 0
+            if not (is_deferred or (is_quiet and any(lots) and self._next_choice > self.now)):
                 break
-            contexts = [n + len(each) for n, each in zip(contexts, decodes, strict=True)]
-            works = [Work(len(each), 0, n) for n, each in zip(contexts, decodes, strict=True)]
-            seconds = self._step_seconds(works)
+            seconds = self._step_seconds([lot.added_to(Work()) for lot in lots])
             if self.now + seconds >= self.clients.due and not is_deferred:
                 self._drawn = seconds
                 break
             self.now = group.free_at = self.now + seconds
             group.steps += 1
-            times.append(self.now)
-            for place, (scheduler, each) in enumerate(zip(self.schedulers, decodes, strict=True)):
-                while each and self._left(each[0]) == len(times):
-                    self._write(scheduler, request := each.popleft(), times)
-                    contexts[place] -= request.num_computed_tokens
+            self._ends.append(self.now)
+            for scheduler, lot in zip(self.schedulers, lots, strict=True):
+                for request in lot.ending():
+                    self._sample_kv()
                     scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_STOPPED)
                     self._end(int(request.request_id), Outcome.COMPLETED)
-        for scheduler, each in zip(self.schedulers, decodes, strict=True) if times else ():
-            for request in each:
-                self._write(scheduler, request, times)
-            _restart_step_timer(scheduler, self.now)
-
-    def _left(self, request: Request) -> int:
-        return self.records[int(request.request_id)].answer_tokens - request.num_output_tokens
-
-    def _write(self, scheduler: Any, request: Request, times: list[float]) -> None:
-        record = self.records[int(request.request_id)]
-        last = self._runner.stop_of(record) if self._left(request) == len(times) else TOKEN
-        request.append_output_token_ids([TOKEN] * (len(times) - 1) + [last])
-        blocks = scheduler.kv_cache_manager.allocate_slots(request, len(times))
-        assert blocks is not None
-        request.num_computed_tokens += len(times)
-        record.token_times += times
-        record.output_tokens += len(times)
-        self._sample_kv()
+        for scheduler, lot in zip(self.schedulers, lots, strict=True):
+            if len(self._ends) > first:
+                _restart_step_timer(scheduler, self.now, bool(scheduler.running or lot))
 
 
-def _restart_step_timer(scheduler: Any, now: float) -> None:
+def _restart_step_timer(scheduler: Any, now: float, more_work: bool) -> None:
     """Ours times a step from the end of the one before, and learns nothing from an empty one."""
     if planner := getattr(scheduler, "planner", None):
         planner.timeline.started(Work(), now)
-        planner.timeline.finished(now, more_work=bool(scheduler.running))
+        planner.timeline.finished(now, more_work=more_work)

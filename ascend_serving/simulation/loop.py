@@ -144,7 +144,7 @@ class Simulation:
             for rank in group.ranks
             if rank.scheduler.has_requests()
         }
-        works = [steps[rank].work if rank in steps else Work() for rank in group.ranks]
+        works = self._whole([steps[r].work if r in steps else Work() for r in group.ranks])
         is_idle, start = not any(work.tokens for work in works), max(self.now, group.free_at)
         runs = len(works) > 1 or not is_idle
         group.free_at = start + (self._step_seconds(works) if runs else _IDLE_STEP)
@@ -159,6 +159,9 @@ class Simulation:
 
     def _execute(self, output: Any) -> Step:
         return self._runner.execute(output)
+
+    def _whole(self, scheduled: list[Work]) -> list[Work]:
+        return scheduled
 
     def _step_seconds(self, works: list[Work]) -> float:
         return self.profile.draw(works[0], self._noise, works[1:])

@@ -105,6 +105,9 @@ class Runner:
                 if (left := record.answer_tokens - request.num_output_tokens) <= len(tokens):
                     tokens[left - 1 :] = [self.stop_of(record)]
 
+    def record_of(self, request: Request) -> Record:
+        return self._records[int(request.request_id)]
+
     def stop_of(self, record: Record) -> int:
         return _TOOL_CALL if self._trace.label("calls_tool", record.row) else _STOP
 

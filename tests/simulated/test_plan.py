@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 from dataclasses import replace
 
@@ -20,6 +21,7 @@ from ascend_serving.planning.score import Goal
 from ascend_serving.planning.sizing import Capacity, Sizing
 from ascend_serving.planning.trial import Arrivals, Held
 from ascend_serving.planning.tuner import BUDGET, BUDGETS, HOLD, INTERVAL, Tuner, climb
+from ascend_serving.planning.workers import seconds_left
 from ascend_serving.scheduler.job import Target
 from ascend_serving.scheduler.settings import Tenant
 from ascend_serving.simulation.coasting import Coasting
@@ -28,7 +30,7 @@ from ascend_serving.simulation.replica import make_replica
 from ascend_serving.traces.run import Outcome, Record
 from ascend_serving.traces.synthetic import synthetic
 from ascend_serving.traces.trace import Trace
-from tests.support.deployments import EXPERTS, flag, node
+from tests.support.deployments import EXPERTS, SLO, flag, node
 from tests.support.harness import PLAIN as PROFILE
 
 COSTS = Costs(PROFILE)
@@ -80,6 +82,36 @@ def test_coasting_asks_the_scheduler_less_and_gives_the_same_times(flags):
         times.append(np.mean([(record.ttft, record.tpot) for record in records], axis=0))
     assert steps[1] < steps[0] / 3
     assert times[1] == pytest.approx(times[0], rel=0.04)
+
+
+PRIORITIES = flag(
+    "additional-config",
+    ascend_scheduler_config=SLO["ascend_scheduler_config"]
+    | {"policy": "priority", "tenants": {"night": {"background": True}}},
+)
+
+
+@pytest.mark.each_vllm
+@pytest.mark.parametrize(
+    ("flags", "kv_tokens"),
+    [
+        ("--max-num-batched-tokens 256 --long-prefill-token-threshold 128", 100_000),
+        ("--max-num-batched-tokens 256 --no-async-scheduling", 6000),
+        (PRIORITIES, 100_000),
+        (PRIORITIES + node("kv_consumer"), 100_000),
+    ],
+    ids=["vllm", "full cache", "ours", "decode node"],
+)
+def test_parking_decodes_changes_no_time(flags, kv_tokens):
+    trace = synthetic(30, 0).scaled(0.4, 0.4).at_rate(20)
+    trace = trace.mixed("priority", {0: 2, -1: 1}, 0).mixed("tenant", {"night": 1, "chat": 3}, 0)
+    engine = replica(*flags.split(), "--max-num-seqs=12", kv_tokens=kv_tokens, block_size=32)
+    parking, parked = Coasting(trace, engine), []
+    parking._may_coast = False
+    (lot,), (scheduler,) = parking._lots, parking.schedulers
+    scheduler.schedule = lambda schedule=scheduler.schedule: parked.append(len(lot)) or schedule()
+    assert parking.run().records == Simulation(trace, engine).run().records
+    assert max(parked) > 3 and scheduler.kv_cache_manager.usage == 0
 
 
 @pytest.mark.slow
@@ -193,6 +225,18 @@ def test_a_rate_is_not_held_if_the_queue_grows_however_loose_the_target():
     assert not whole(trace).holds(most * 1.06, engine, anything, 0)
 
 
+@pytest.mark.parametrize(
+    ("gains", "is_steady"), [((0.04, 0.015), True), ((0.015, 0.015), False), ((0.2, 0.04), False)]
+)
+def test_long_answers_have_settled_once_their_backlog_gains_little_and_ever_less(gains, is_steady):
+    def lap(number, gain):
+        written = [number + 0.5] * round(1000 * (1 - gain))
+        return Record(number, 1, 1000, token_times=written)
+
+    records = [*map(lap, (0, 1), gains), lap(2, 0)]
+    assert trial._is_steady(records, Goal(TARGET), 1, 2) is is_steady
+
+
 @pytest.mark.slow
 def test_vllm_gets_its_best_budget_and_both_rates_hold_in_a_full_simulation(monkeypatch):
     monkeypatch.setattr(trial, "_REQUESTS", 0)  # three laps, as below
@@ -280,6 +324,135 @@ def test_a_target_out_of_reach_is_told_with_one_that_is_not(capsys):
     code, (plan,), warnings = planned(capsys, f"{SHORT} --ttft-ms 2000 --tpot-ms 10")
     assert (code, plan["rate_per_replica"]) == (1, 0)
     assert "cannot meet the target" in warnings and "TPOT 17 ms" in plan["verdict"]
+
+
+@pytest.mark.slow
+def test_a_plan_says_whether_more_cards_for_each_replica_would_meet_the_target(
+    briefly, capsys, tmp_path
+):
+    def verdict(words):
+        code, (plan,), _ = planned(capsys, f"{SHORT} --output-scale 0.02 {words}")
+        assert code == 1
+        return plan["verdict"]
+
+    assert "may meet it: 2 cards for each" in verdict("--ttft-ms 3000 --tpot-ms 12")
+    fixed = verdict("--ttft-ms 50 --tpot-ms 100")
+    assert "up to 8, would not meet it" in fixed and "Any step with prefill takes" in fixed
+    (tmp_path / "config.json").write_text(
+        json.dumps(
+            {
+                "architectures": ["Qwen2ForCausalLM"],
+                "model_type": "qwen2",
+                "num_key_value_heads": 8,
+                "intermediate_size": 12_288,
+            }
+        )
+    )
+    estimated = verdict(f"--ttft-ms 3000 --tpot-ms 7 --model {tmp_path} --card a100")
+    assert re.search(r"would meet it: with 2 cards .*-tp 2.* holds [\d.]+ requests/s", estimated)
+
+
+@pytest.mark.slow
+def test_separate_nodes_share_one_target_and_their_lines_pass(briefly, qwen, capsys, tmp_path):
+    words = f"{SHORT} --output-scale 0.02 --rate 40 --ttft-ms 2000 --tpot-ms 50 --model {qwen}"
+    words += f" --decode-profile 32b-4x910b --max-model-len 20000 --html {tmp_path}/page --json"
+    assert main(words.split()) == 0
+    result = json.loads(capsys.readouterr().out)
+    nodes, (together,) = result["nodes"], result["plans"]
+    prefill, decode = nodes["prefill"], nodes["decode"]
+    assert prefill["ttft_ms"] + decode["ttft_ms"] == pytest.approx(2000)
+    assert min(prefill["attainment"], decode["attainment"]) >= 0.95 and nodes["attainment"] >= 0.9
+    assert nodes["cards"] == prefill["replicas"] + 4 * decode["replicas"]
+    cards = min(together["cards"], together["vllm"]["cards"])
+    assert nodes["verdict"].startswith("Use separate" if nodes["cards"] < cards else "Run prefill")
+    for side, role in ((prefill, "kv_producer"), (decode, "kv_consumer")):
+        checked = check_line(shlex.split(side["launch_line"])[2:], Device.NPU)
+        assert (checked["errors"], checked["ttft_ms"]) == ([], side["ttft_ms"])
+        assert role in side["launch_line"] and role in (tmp_path / "page").read_text()
+        assert '"decode": {"dp_size": 1, "tp_size": 4}' in side["launch_line"]
+
+
+def test_a_slow_transfer_counts_in_the_ttft(briefly, capsys, tmp_path, monkeypatch):
+    monkeypatch.setattr(Sizing, "vllm", lambda _: None)
+    slow = PROFILE.model_copy(update={"transfer_us": 5000})
+    (tmp_path / "slow.json").write_text(slow.model_dump_json())
+    words = f"{SHORT} --output-scale 0.02 --ttft-ms 2000 --tpot-ms 50 --disaggregate"
+    assert main([*words.split(), "--profile", f"{tmp_path}/slow.json"]) == 0
+    assert "because of the decode node" in capsys.readouterr().out
+
+
+TEAMS = {
+    "chat": {"slo": {"ttft_ms": 600, "tpot_ms": 40, "attainment": 0.95}},
+    "<b>agents": {"slo": {"ttft_ms": 5000, "tpot_ms": 80}},
+    "night": {"background": True},
+}
+
+
+def teams(tmp_path):
+    """Three teams and some requests of none, with the night's jobs in one batch."""
+    rows = [f"{n / 2},300,12,{['chat', 'chat', '<b>agents', ''][n % 4]}" for n in range(40)]
+    rows += ["5.1,6000,5,night"] * 6
+    (tmp_path / "trace.csv").write_text("timestamp,input_length,output_length,tenant\n")
+    with (tmp_path / "trace.csv").open("a") as file:
+        file.write("\n".join(rows))
+    keys = SLO["ascend_scheduler_config"] | {"tenants": TEAMS}
+    return f"{tmp_path}/trace.csv --time-unit s" + flag(
+        "additional-config", ascend_scheduler_config=keys
+    )
+
+
+@pytest.mark.slow
+def test_night_jobs_beside_chat_make_it_worth_switching(briefly, capsys, tmp_path):
+    words = f"plan {teams(tmp_path)} --rate 20 --spare --html {tmp_path}/page"
+    code, (plan,), _ = planned(capsys, words)
+    assert code == 0 and plan["verdict"].startswith(("Switch,", "Switch:"))
+    assert plan["tenants"]["tenant chat"] >= 0.95 and plan["tenants"]["tenant night"] is None
+    needed = np.ceil(20 / plan["rate_per_replica"])
+    assert plan["replicas"] == needed + 1
+    assert 20 * (1 + plan["growth"]) == pytest.approx(needed * plan["rate_per_replica"])
+    page = (tmp_path / "page").read_text()
+    shares = [plan["attainment"], *plan["tenants"].values()]
+    shares += [plan["vllm"].get("attainment"), *plan["vllm"].get("tenants", {}).values()]
+    in_tables = set(re.findall(r"<td>([\d.]+\.\d%)", page))
+    assert in_tables == {f"{share:.1%}" for share in shares if share is not None}
+    assert "no tenant" in page and "<b>" not in page
+
+
+def test_simulate_judges_each_tenant_by_its_own_target(capsys, tmp_path):
+    assert main(f"simulate {teams(tmp_path)} --against vllm:2048 --json".split()) == 0
+    ours, vllm = json.loads(capsys.readouterr().out)
+    classes = {part["name"]: part for part in ours["classes"]}
+    assert {name: part["target"] for name, part in classes.items()} == {
+        "tenant <b>agents": "5000/80",
+        "tenant chat": "600/40",
+        "tenant night": None,
+        "no tenant": "3000/60",
+    }
+    assert ours["completed"] == vllm["completed"] == 46
+    assert ours["ttft_ms"]["max"] < 1000 < classes["tenant night"]["ttft_ms"]["max"]
+    assert ours["short"] == {} and vllm["short"]["chat"] < 0.95
+
+
+def test_vllm_ranks_by_the_priorities_that_clients_sent_and_by_no_others(capsys):
+    def urgent_ttft(mix):
+        keys = SLO["ascend_scheduler_config"] | {"tenants": {"a": {"priority": -1}}}
+        words = f"simulate --requests 30 --output-scale 0.02 --rate 500 --against vllm:512 {mix}"
+        main(f"{words} --json {flag('additional-config', ascend_scheduler_config=keys)}".split())
+        first, second = json.loads(capsys.readouterr().out)[1]["classes"]
+        return first["ttft_ms"]["max"] / second["ttft_ms"]["max"]
+
+    assert urgent_ttft("--priority-mix=-1:1,0:3") < 0.5 < urgent_ttft("--tenant-mix a:1,b:3")
+    ranked = synthetic(50, 0).mixed("priority", {0: 1, 1: 1}, 0)
+    (start,) = (tuner := tuner_on(PROFILE)).starts(ranked, TARGET.tpot, TARGET.ttft)
+    assert tuner.replica(start).config.scheduler_config.policy == "priority"
+    assert {BUDGET: start[BUDGET]} in tuner.neighbours(start)
+
+
+def test_the_time_left_is_that_of_the_slowest_search_or_of_all_that_wait():
+    quarter_done, done, not_begun = (100, 110, 0.25), (100, 108, 1), (0, 0, 0)
+    assert seconds_left([(100, 0, 0)], 2, now=112) is None
+    assert seconds_left([quarter_done, done], 2, now=112) == 28
+    assert seconds_left([quarter_done, *[not_begun] * 3], 2, now=112) == (28 + 3 * 40) / 2
 
 
 def test_background_tenants_stay_in_the_load(capsys):

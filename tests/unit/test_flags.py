@@ -17,7 +17,7 @@ def test_faults_that_need_no_model_import_neither_torch_nor_vllm():
         "Did you mean chunk_size?": ["check", "m", *line({S: {"chunk_sise": 1}})],
         "trailing comma": ["check", "m", *line('{"a": 1,}')],
         "no such folder": ["check", "/no/such/model"],
-        "neither a file nor a preset": ["simulate", "--additional_config=@nothing"],
+        "nothing": ["simulate", "--additional_config=@nothing"],
     }
     program = f"""
 import sys

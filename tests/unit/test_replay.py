@@ -95,6 +95,22 @@ def test_a_split_that_the_server_cannot_see_is_named(routes, cause, capsys):
     assert cause in warnings if cause else "Warning" not in warnings
 
 
+@pytest.mark.parametrize("source", ["the server", "a launch file"])
+def test_each_tenant_is_judged_by_its_own_target(source, capsys, tmp_path):
+    tenants = {"fine": {"slo": {"ttft_ms": 6e4, "tpot_ms": 6e4}}, "busy": {"background": True}}
+    keys = {"slo": {"ttft_ms": 1e-6, "tpot_ms": 1e-6}, "tenants": tenants}
+    words = "replay synthetic --requests 8 --rate inf --model m --tenant-mix fine:1,busy:1 --json"
+    routes = [web.post("/v1/completions", completions)]
+    if source == "the server":
+        routes += answering(targets=keys)
+    else:
+        (tmp_path / "keys.json").write_text(json.dumps({"ascend_scheduler_config": keys}))
+        words += f" --additional-config @{tmp_path}/keys.json"
+    assert run_against(routes, words) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["attainment"] == 1 and 0 < report["rejected"] < 8
+
+
 def test_users_wait_for_each_answer_and_send_prompts_that_extend_each_other(capsys):
     prompts, flying, most = [], set(), [0]
 

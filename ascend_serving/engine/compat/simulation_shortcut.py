@@ -1,13 +1,35 @@
-"""Spare a simulated scheduler the KV accounting of decodes that stay within their last block."""
+"""Spare a simulated scheduler the work for decodes that stay within their last block."""
 
 from typing import Any
 
+from ascend_serving.engine.compat.scheduler import SEATS
 from ascend_serving.engine.compat.symbol import Symbol
 
 _MANAGER = "vllm.v1.core.kv_cache_manager:KVCacheManager"
 ALLOCATE = Symbol(f"{_MANAGER}.allocate_slots(self, request, num_new_tokens, ...)")
 CACHE = Symbol(f"{_MANAGER}.cache_blocks(self, request, num_computed_tokens)")
 NO_BLOCKS = Symbol(f"{_MANAGER}.empty_kv_cache_blocks")
+BUDGET = Symbol("vllm.v1.core.sched.scheduler:Scheduler.max_num_scheduled_tokens")
+
+
+class Allowance:
+    """Counts decodes that are not in a scheduler's `running` against its seats and its budget."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler, self._decodes = scheduler, 0
+        self._limits = {name: getattr(scheduler, name) for name in (SEATS.name, BUDGET.name)}
+        counts = scheduler.get_request_counts
+
+        def get_request_counts() -> tuple[int, int]:
+            running, waiting = counts()
+            return running + self._decodes, waiting
+
+        scheduler.get_request_counts = get_request_counts
+
+    def withhold(self, decodes: int) -> None:
+        self._decodes = decodes
+        for name, limit in self._limits.items():
+            setattr(self._scheduler, name, limit - decodes)
 
 
 def skip_idle_accounting(scheduler: Any, drafts: int) -> None:

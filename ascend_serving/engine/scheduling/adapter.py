@@ -85,6 +85,9 @@ class AscendScheduler(HookedScheduler):
         self.planner.reconfigure(settings)
         self.cache.reconfigure(settings)
 
+    def job_of(self, request: Request) -> Job:
+        return self._jobs[request.request_id]
+
     def has_requests(self) -> bool:
         if request := self.pins.next_request():
             self._warm_up = request
@@ -160,9 +163,7 @@ class AscendScheduler(HookedScheduler):
             self.view.free_blocks()
             < len(self.running) + sum(plan.grants.values()) // self.block_size
         ):
-            self.running.sort(
-                key=lambda r: cheapest_to_lose(self._jobs[r.request_id]), reverse=True
-            )
+            self.running.sort(key=lambda r: cheapest_to_lose(self.job_of(r)), reverse=True)
 
     def _schedule_within(self, plan: Plan, *args: Any, **kwargs: Any) -> SchedulerOutput:
         self.grants = {job.id: 0 for job in chain(self.planner.prefilling, plan.paused, plan.loads)}
