@@ -170,6 +170,12 @@ def test_periods_follow_the_local_calendar(report, zone):
     assert len(report(log, "--period", "hour")["periods"]) == 48
 
 
+@pytest.mark.parametrize(("on_time", "status"), [(9, 0), (8, 1)])
+def test_users_whom_nobody_listed_are_judged_together(report, on_time, status):
+    late = line(99, tenant="ann", unlisted=True, ttft_ms=5000)
+    assert report(lines(on_time, tenant="bob", unlisted=True) + late)["status"] == status
+
+
 def test_a_released_log_is_billed_as_it_was_and_takes_its_target_from_the_flags(report):
     bare, result = report(RELEASED), report(RELEASED, "--ttft-ms", 50, "--tpot-ms", 20)
     assert (bare["status"], result["status"]) == (0, 1) and "--ttft-ms" in bare["said"]

@@ -65,6 +65,7 @@ class LogLine(BaseModel):
     model: str | None = None
     scheduler: str | None = None
     tenant: str | None = None
+    unlisted: bool = False  # no key and no entry in `tenants` names its tenant
     session: str | None = None  # a keyed hash
     priority: int = 0
     background: bool = False

@@ -31,6 +31,7 @@ class Kind(NamedTuple):
     outcome: Outcome
     has_token: bool
     background: bool
+    unlisted: bool
     refusal: str | None
     waited_for: str | None
     model: str | None
@@ -67,7 +68,7 @@ def read_columns(
         if len(names) > _NAMES_KEPT:  # only names are forgotten: each row keeps its hash
             names = Counter(dict(names.most_common(_NAMES_KEPT // 10)))
         kind = (
-            line.outcome, line.ttft_ms is not None, line.background,
+            line.outcome, line.ttft_ms is not None, line.background, line.unlisted,
             line.refusal, line.waited_for, line.model, line.scheduler,
         )  # fmt: skip
         usage, target = line.billed(), line.target or fallback

@@ -14,7 +14,7 @@ from ascend_serving.config.sources.request_log import LoggedTarget
 from ascend_serving.errors import UserError
 from ascend_serving.planning.logs.columns import Array, Log
 from ascend_serving.planning.logs.comparison import Comparison, compare
-from ascend_serving.planning.logs.figures import Figures, figures_of, usual_target
+from ascend_serving.planning.logs.figures import Figures, figures_of, judge, usual_target
 
 FORMAT_VERSION = 1
 PERIODS = {"minute": 60, "hour": 3600, "day": 86_400, "month": 31 * 86_400}  # about, in seconds
@@ -71,10 +71,16 @@ def summarise(log: Log, before: Log | None, period: str | None) -> Summary:
         parts = zip(names, np.split(index, np.searchsorted(index, firsts)), strict=True)
         return {name: figures_of(log, part) for name, part in parts if len(part)}
 
-    tenants = {}
+    def falls_short(index: Array) -> bool:
+        target, (met, missed) = usual_target(log, index), judge(log, index)
+        return bool(target and met.sum() < (target.attainment - 1e-9) * (met | missed).sum())
+
+    # Any client can name a `user`, so those whom the operator has not listed are judged together.
+    is_unlisted = log.where(lambda kind: kind.unlisted, np.arange(len(at)))
+    rest_falls_short, tenants = falls_short(np.flatnonzero(is_unlisted)), {}
     for name, index in log.tenants.items():
+        missed = falls_short(index) and (rest_falls_short or not is_unlisted[index].all())
         target, total = usual_target(log, index), figures_of(log, index)
-        missed = bool(target and total.met < (target.attainment - 1e-9) * total.scored)
         tenants[name] = Tenant(target, missed, total, by_period(index))
     targets = {name: tenant.target for name, tenant in tenants.items()}
     return Summary(

@@ -63,6 +63,7 @@ class Books:
             "model": self._config.model_config.served_model_name,
             "scheduler": "ascend" if policy else "vllm",
             "tenant": call.tenant and printable(call.tenant),
+            "unlisted": bool(policy) and not is_known,
             "status": call.status,
             "outcome": outcome,
             "refusal": refusal,
