@@ -1,7 +1,8 @@
 """Keep decodes from a simulated scheduler while all that it would do is add a token to each.
 
 vLLM spends most of a step on such requests. They return to it for a new block or their last token.
-Their seats, their part of the budget and all that our policy knows of them stay exact.
+Their seats, their part of the budget and all that our policy knows of them stay exact. Only on a
+decode node may one that is displaced give its blocks back a step early.
 """
 
 import heapq

@@ -98,7 +98,7 @@ PRIORITIES = flag(
         ("--max-num-batched-tokens 256 --long-prefill-token-threshold 128", 100_000),
         ("--max-num-batched-tokens 256 --no-async-scheduling", 6000),
         (PRIORITIES, 100_000),
-        (PRIORITIES + node("kv_consumer"), 100_000),
+        (flag("additional-config", **SLO) + node("kv_consumer"), 100_000),
     ],
     ids=["vllm", "full cache", "ours", "decode node"],
 )
