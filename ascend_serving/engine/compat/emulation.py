@@ -7,6 +7,14 @@ from ascend_serving.engine.compat.simulation import attention_layer, spec_of
 from ascend_serving.engine.compat.symbol import Symbol
 
 BATCH_DEFAULTS = Symbol("vllm.engine.arg_utils:EngineArgs.get_batch_defaults(cls, world_size)")
+TOOL_GRAMMAR = Symbol(
+    "vllm.parser.abstract_parser:DelegatingParser._apply_structural_tag(self, request)",
+    "vllm.tool_parsers.abstract_tool_parser:ToolParser.adjust_request(self, request)",
+)
+_TOOL_PARSER = Symbol("vllm.parser.abstract_parser:Parser._tool_parser")
+_TAG_FORMAT = Symbol(
+    "vllm.tool_parsers.abstract_tool_parser:ToolParser.structural_tag_model", since="0.30"
+)
 _START_EXECUTOR = Symbol("vllm.v1.executor.uniproc_executor:UniProcExecutor._init_executor(self)")
 _JOIN_RANKS = Symbol("vllm.config:ParallelConfig.stateless_init_dp_group(self)")
 _SHARED_STORE_PORT = Symbol("vllm.config:ParallelConfig._coord_store_port")
@@ -44,6 +52,12 @@ class KVCacheAnswers:
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return ["LBNHC", "LBHNC"]
+
+
+def can_force_a_call(parser: Any) -> bool:
+    """Whether the owner of `TOOL_GRAMMAR` has a grammar for a call: its own format, or JSON."""
+    parser = getattr(parser, _TOOL_PARSER.name, parser)
+    return bool(parser and (parser.supports_required_and_named or _TAG_FORMAT.read(parser, None)))
 
 
 def join_ranks(parallel: Any) -> Any:

@@ -7,6 +7,7 @@ from vllm.usage.usage_lib import UsageContext
 
 from ascend_serving.engine.compat import emulation as compat
 from ascend_serving.engine.cpu.platform import TorchCpuPlatform
+from ascend_serving.simulation.emulation import tools
 from ascend_serving.simulation.emulation.launch import emulated_profile
 
 
@@ -34,6 +35,8 @@ class EmulatedPlatform(TorchCpuPlatform):
             return
         if model.runner_type != "generate" or model.is_encoder_decoder:
             raise ValueError("--emulate stands in only for a decoder that generates text.")
+        if vllm_config.structured_outputs_config.backend.startswith(("auto", "xgrammar")):
+            tools.install()  # The other backends would refuse a call's grammar.
         profile = emulated_profile()
         fits_itself = model.original_max_model_len == -1 or cache.num_gpu_blocks_override
         if model.max_model_len > profile.kv_tokens and not fits_itself:

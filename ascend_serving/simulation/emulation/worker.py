@@ -56,7 +56,7 @@ class EmulatedWorker(compat.KVCacheAnswers, WorkerBase):
         parallel = self.parallel_config
         ranks = compat.join_ranks(parallel) if parallel.data_parallel_size > 1 else None
         self._device = Device(self._profile, ranks)
-        self._filler = Filler(self.model_config)
+        self._filler = Filler(self.model_config, vllm_config.reasoning_config)
         self._speculation = Speculation(self.speculative_config)
         self._connector: WorkerConnector | None = None
         self._answers: dict[str, Answer] = {}
@@ -94,7 +94,7 @@ class EmulatedWorker(compat.KVCacheAnswers, WorkerBase):
             answer = answers[req_id]
             if answer.params.prompt_logprobs is not None and not answer.written:
                 prompt_logprobs[req_id] = self._filler.prompt_logprobs(answer)
-            if req_id in masks:  # Filler would not follow the grammar, so it is not drafted.
+            if req_id in masks:  # Only the next token's mask is read, so nothing is drafted.
                 sampled[req_id] = self._filler.write_within(answer, masks[req_id])
                 self._drafts[req_id] = []
             else:
@@ -127,7 +127,9 @@ class EmulatedWorker(compat.KVCacheAnswers, WorkerBase):
             # Some versions send a preempted request anew, with what it had written.
             written = len(new.prefill_token_ids) - length if new.prefill_token_ids else 0
             prompt = new.prompt_token_ids or [0] * length
-            self._answers[new.req_id] = Answer(prompt, length, new.sampling_params, written)
+            known = self._answers.get(new.req_id)
+            script = known.script if known and written else None
+            self._answers[new.req_id] = Answer(prompt, length, new.sampling_params, written, script)
 
     def _measure(self, step: Any) -> tuple[Work, set[str]]:
         """The step's size, and the requests that it brings to their last known token."""
