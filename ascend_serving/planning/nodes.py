@@ -24,7 +24,7 @@ from ascend_serving.planning.workers import run_all
 from ascend_serving.profiles.profile import Profile
 from ascend_serving.simulation.stand_ins import DECODE_NODE, PREFILL_NODE
 
-_MOONCAKE = "MooncakeConnectorV1"
+_MOONCAKE, _EXTRA = "MooncakeConnectorV1", "kv_connector_extra_config"
 _PORTS = {PREFILL_NODE: 30000, DECODE_NODE: 30100}
 # A decode node's part of the TTFT is this many times a long prompt's transfer and first step:
 # prompts come to it in batches, and it waits for the steps in flight.
@@ -62,17 +62,19 @@ def plan_nodes(
 
 
 def _as_node(question: Question, role: str, profiles: dict[str, Profile], given: Any) -> Question:
-    keys: dict[str, Any] = {"kv_connector": given.kv_connector if given else _MOONCAKE}
-    keys |= {"kv_role": role}
-    if given and given.kv_connector_module_path:
-        keys["kv_connector_module_path"] = given.kv_connector_module_path
-    extra = dict(given.kv_connector_extra_config) if given else {}
+    usual = vars(KVTransferConfig())
+    own = (
+        {k: v for k, v in vars(given).items() if v != usual[k] and k != "engine_id"}
+        if given
+        else {}
+    )
+    keys: dict[str, Any] = {"kv_connector": _MOONCAKE} | own | {"kv_role": role}
     if keys["kv_connector"].startswith("Mooncake"):  # each node must know the other's layout
-        keys["kv_port"] = _PORTS[role]
-        for name, each in zip(("prefill", "decode"), profiles.values(), strict=True):
-            extra[name] = {"dp_size": each.data_parallel_size, "tp_size": each.tensor_parallel_size}
-    if extra:
-        keys["kv_connector_extra_config"] = extra
+        layouts = {
+            name: {"dp_size": each.data_parallel_size, "tp_size": each.tensor_parallel_size}
+            for name, each in zip(("prefill", "decode"), profiles.values(), strict=True)
+        }
+        keys |= {"kv_port": _PORTS[role], _EXTRA: own.get(_EXTRA, {}) | layouts}
     line = copy.copy(question.line)
     line.kv_transfer_config, line.tensor_parallel_size = KVTransferConfig(**keys), None
     return replace(question, line=line, flags=with_transfer(question.flags, keys))

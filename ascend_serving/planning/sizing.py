@@ -40,6 +40,7 @@ class Capacity:
     seats: int
     profile: Profile
     tuning: Tuning = field(default_factory=dict)  # of vLLM
+    is_out_of_seats: bool = False
 
 
 def settings_of(ours: Replica) -> Settings:
@@ -181,8 +182,10 @@ class Sizing:
         held = trial(load := traffic.settable(load))
         assert held
         seats = math.ceil(held.most_running / _SEAT_STEP) * _SEAT_STEP
-        seats = min(seats, replica.config.scheduler_config.max_num_seqs)
-        return Capacity(load, held, seats, replica.profile)
+        most = replica.config.scheduler_config.max_num_seqs
+        return Capacity(
+            load, held, min(seats, most), replica.profile, {}, held.most_running >= most
+        )
 
     @property
     def tuner(self) -> Tuner:

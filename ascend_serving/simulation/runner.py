@@ -21,7 +21,7 @@ from ascend_serving.simulation.stand_ins import DECODE_NODE, PREFILL_NODE
 from ascend_serving.traces.clients import Clients
 from ascend_serving.traces.run import Record
 
-TOKEN, _STOP, _TOOL_CALL = 1, 2, 3
+TOKEN, _STOP, _TOOL_CALL, _FIRST_OWN = 1, 2, 3, 4
 _KEYS = ("tenant", "session", "background")
 
 
@@ -53,7 +53,10 @@ class Runner:
 
     def request(self, number: int) -> Request:
         record, trace = self._records[number], self._trace
-        tokens = record.prompt(trace, self._seed) if self._hasher else [0] * record.prompt_tokens
+        if self._hasher and trace.prefixes:
+            tokens = record.prompt(trace, self._seed)
+        else:  # it shares no block, and takes no time to make up
+            tokens = [_FIRST_OWN + number] * record.prompt_tokens
         keys: dict[str, Any] = {key: v for key in _KEYS if (v := trace.label(key, record.row))}
         if self._role:
             remote = "do_remote_prefill" if self._role == DECODE_NODE else "do_remote_decode"

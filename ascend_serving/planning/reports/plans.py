@@ -243,7 +243,9 @@ class Plan:
                 f"One replica alone would put {self.one_replica[0]:.0%} within target, and would "
                 f"have to shed {self.one_replica[1]:.0%} of the prompt tokens."
             )
-        if self.ours and self.rule_of_thumb_seats and not costs.remote_answers:
+        if self.ours and self.ours.is_out_of_seats:
+            notes.append("Every seat was taken at times. A higher --max-num-seqs may hold more.")
+        elif self.ours and self.rule_of_thumb_seats and not costs.remote_answers:
             notes.append(
                 f"--max-num-seqs {self.ours.seats} covers the most that ran at once. A rule of "
                 f"thumb (peak requests/s x p99 output length x TPOT) gives "
