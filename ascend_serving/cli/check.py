@@ -67,29 +67,8 @@ def check_line(flags: list[str], device: Device) -> dict[str, Any]:
 
     try:
         check.require_if_untested([check.Part.ENGINE, check.Part.SERVER])
-        return _resolved(flags, device)
+        from ascend_serving.engine.launch.dry_run import dry_run
+
+        return dry_run(parse_line(flags), device) | {"errors": []}
     except UserError as error:
         return _refused(error)
-
-
-def _resolved(flags: list[str], device: Device) -> dict[str, Any]:
-    from vllm.engine.arg_utils import AsyncEngineArgs
-    from vllm.usage.usage_lib import UsageContext
-
-    from ascend_serving.config.launch.resolve import resolve
-    from ascend_serving.config.sources.request_log import check_request_log
-    from ascend_serving.engine.compat.versions import untested_warning
-    from ascend_serving.engine.launch.arguments import read_line
-    from ascend_serving.engine.launch.hooks import check_keys
-    from ascend_serving.engine.launch.summary import summarise
-    from ascend_serving.engine.worker.vendor_ops import switched_off
-
-    namespace = parse_line(flags)  # first, since it installs our hook on the next call
-    args = AsyncEngineArgs.from_cli_args(namespace)
-    check_keys(args)
-    check_request_log()
-    switched_off()
-    line = read_line(args, device, UsageContext.OPENAI_API_SERVER)
-    launch = resolve(line)
-    warnings = [*filter(None, [untested_warning()]), *launch.warnings]
-    return summarise(line, launch) | {"warnings": warnings, "errors": []}

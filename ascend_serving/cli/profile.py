@@ -26,7 +26,6 @@ _BUSY_HOST = (
     " Plans with this profile will be as far off. If other work took the server's cores, or it was "
     "overloaded, fit again without that."
 )
-_SIZES = ("tensor_parallel_size", "data_parallel_size")
 
 
 def run(argv: list[str]) -> int:
@@ -156,25 +155,12 @@ def _estimate(options: argparse.Namespace) -> "Profile":
 
 
 def _fit(options: argparse.Namespace) -> "Profile":
-    from ascend_serving.profiles.fit import fit_profile
-    from ascend_serving.scheduler.cost.model import Work
+    from ascend_serving.profiles.fit import fit_server
     from ascend_serving.traces.replay import Server
 
     server = Server(options.url, api_key=options.api_key)
     status = asyncio.run(server.fetch("/v1/ascend_serving/steps"))
-    try:
-        steps = [
-            # An older server's steps lack the newer sizes.
-            (Work(**{size: step[size] for size in Work._fields if size in step}), step["seconds"])
-            for step in status["steps"]
-        ]
-        facts = {name: status[name] for name in ("kv_tokens", "block_size", "overlapped")}
-        facts |= {name: status.get(name) or 1 for name in _SIZES}
-    except (LookupError, TypeError):
-        raise UserError(f"{options.url} is not an ascend-serving server. Check --url.") from None
-    engine = "an emulated" if status.get("emulated") else "a real"
-    source = f"fitted to {len(steps)} steps of {engine} engine"
-    profile = fit_profile(steps, name=options.name or "my device", source=source, **facts)
+    profile = fit_server(status, options.name or "my device")
     prepare_for_simulating()
 
     from ascend_serving.cli.flags import parse_simulated_line

@@ -4,10 +4,6 @@ import errno
 import os
 import signal
 import sys
-import threading
-from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 from ascend_serving.cli.flags import (
     command_parser,
@@ -49,13 +45,14 @@ def run(argv: list[str]) -> int:
     from vllm.entrypoints.cli.serve import ServeSubcommand
 
     from ascend_serving.engine.compat import server as compat
+    from ascend_serving.server.lifecycle.exit import watch_exit
 
     compat.SET_UP_ENVIRONMENT.get()()
     args = parse_line(line, parser, shutdown_timeout=DRAIN_SECONDS)
     compat.configure_logging(args)
     if options.emulate is not None:
         emulation.adapt_line(args)
-    stopped_itself = _watch_server()
+    stopped_itself = watch_exit()
     try:
         ServeSubcommand.cmd(args)
     except RuntimeError as error:
@@ -68,25 +65,3 @@ def run(argv: list[str]) -> int:
             raise
         raise UserError(f"Cannot listen: {error.strerror}. Change --host or --port.") from None
     return int(stopped_itself())
-
-
-def _watch_server() -> Callable[[], bool]:
-    """vLLM returns alike after a signal and after its engine has died."""
-    from ascend_serving.engine.compat import server as compat
-
-    started, signalled = threading.Event(), threading.Event()
-
-    def note(event: threading.Event, original: Any, *args: Any, **kwargs: Any) -> Any:
-        event.set()
-        return original(*args, **kwargs)
-
-    def stop_engine(original: Any, *args: Any, **kwargs: Any) -> Any:
-        # Only after a signal does vLLM stop its engine from another thread.
-        if threading.current_thread() is not threading.main_thread():
-            signalled.set()
-        return original(*args, **kwargs)
-
-    compat.HTTP_STARTUP.wrap(partial(note, started))
-    compat.HTTP_SIGNAL.wrap(partial(note, signalled))
-    compat.ENGINE_SHUTDOWN.wrap(stop_engine)
-    return lambda: started.is_set() and not signalled.is_set()

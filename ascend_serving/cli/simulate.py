@@ -1,11 +1,10 @@
 """`ascend-serving simulate`: the real schedulers on a virtual clock."""
 
 import argparse
-import copy
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import takewhile
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from ascend_serving.cli import workload
 from ascend_serving.cli.flags import (
@@ -15,11 +14,6 @@ from ascend_serving.cli.flags import (
     refuse_keys_quickly,
     split_options,
 )
-
-if TYPE_CHECKING:
-    from ascend_serving.profiles.profile import Profile
-    from ascend_serving.simulation.replica import Replica
-    from ascend_serving.traces.trace import Trace
 
 T = TypeVar("T")
 DEFAULT_PROFILE = "8b-910b"
@@ -103,9 +97,15 @@ def run(argv: list[str]) -> int:
     from ascend_serving.config.launch.scheduler_choice import read_scheduler_keys
     from ascend_serving.simulation.coasting import Coasting
     from ascend_serving.simulation.replica import NOT_GIVEN, with_ranks_of
+    from ascend_serving.simulation.variants import variants_of
 
     line = parse_simulated_line(flags, parser, **NOT_GIVEN)
-    variants = list(_variants(line, with_ranks_of(line, profile, workload.warn), trace, options))
+    profile = with_ranks_of(line, profile, workload.warn)
+    variants = [
+        each
+        for seats in options.batch_limits
+        for each in variants_of(line, profile, trace, seats, options.against, options.label)
+    ]
     for warning in (own := variants[0][1]).warnings:
         workload.warn(warning)
     goal = workload.goal_of(read_scheduler_keys(line.additional_config), options)
@@ -125,23 +125,3 @@ def run(argv: list[str]) -> int:
         reports.append(make_report(result, goal))
     workload.show_reports(reports, saved, options)
     return 0
-
-
-def _variants(
-    line: argparse.Namespace, profile: "Profile", trace: "Trace", options: argparse.Namespace
-) -> Iterator[tuple[str, "Replica", bool]]:
-    """The line and each baseline, at each batch limit: a label, a replica, and if it is static."""
-    from ascend_serving.simulation.replica import make_replica, policy_for, stock_line
-
-    for seats in options.batch_limits:
-        suffix = f", {seats} seats" if seats else ""
-        own = copy.copy(line)
-        own.max_num_seqs = seats or line.max_num_seqs
-        replica = make_replica(own, profile)
-        yield (options.label or replica.switches["scheduler"]) + suffix, replica, False
-        for name, budget in options.against:
-            stock = stock_line(own, budget)
-            stock.enable_prefix_caching = replica.switches["prefix_caching"]
-            stock.scheduling_policy = policy_for(trace)
-            label = f"{name}:{budget}" if budget else name
-            yield label + suffix, make_replica(stock, profile), name == "static"

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from vllm.config import KVTransferConfig
 
+from ascend_serving.errors import UserError
 from ascend_serving.planning.answer import plan_of, search_ours
 from ascend_serving.planning.launch_line import with_slos, with_transfer
 from ascend_serving.planning.question import Question
@@ -29,6 +30,16 @@ _PORTS = {PREFILL_NODE: 30000, DECODE_NODE: 30100}
 # A decode node's part of the TTFT is this many times a long prompt's transfer and first step:
 # prompts come to it in batches, and it waits for the steps in flight.
 _HANDOVERS, _LONG_PROMPT, _MOST_OF_TTFT = 5, 0.99, 0.5
+
+
+def require_layout(prefill: Profile, decode: Profile, transfer: Any) -> None:
+    uses_mooncake = not transfer or str(transfer.kv_connector).startswith("Mooncake")
+    if uses_mooncake and prefill.tensor_parallel_size % decode.tensor_parallel_size:
+        raise UserError(
+            f"Mooncake needs the prefill nodes' -tp {prefill.tensor_parallel_size} to be a "
+            f"multiple of the decode nodes' -tp {decode.tensor_parallel_size}. Change a profile, "
+            "or name another connector in --kv-transfer-config."
+        )
 
 
 def plan_nodes(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ascend_serving.errors import UserError
 from ascend_serving.planning.answer import plans_for, with_more_cards
 from ascend_serving.planning.launch_line import with_transfer
-from ascend_serving.planning.nodes import plan_nodes
+from ascend_serving.planning.nodes import plan_nodes, require_layout
 from ascend_serving.planning.question import Question
 from ascend_serving.planning.reports import outline
 from ascend_serving.planning.reports.plans import Plan, Splits, cards_of
@@ -59,10 +59,11 @@ class Planner:
     def nodes(self, decode: Profile | None) -> Answer:
         line = copy.copy(self.question.line)
         transfer, line.kv_transfer_config = line.kv_transfer_config, None
+        pair = self.profiles[0], decode or self.profiles[0]
+        require_layout(*pair, transfer)
         question = replace(self.question, line=line, flags=with_transfer(self.question.flags, None))
         (config,) = question.configs(self.profiles, sweep=False)
         (together,) = replace(self, question=question)._plans([config], in_detail=False)
-        pair = self.profiles[0], decode or self.profiles[0]
         nodes = plan_nodes(question, together, config, pair, transfer)
         is_met, more = bool(nodes.cards or together.ours), {"nodes": nodes.as_json()}
         return Answer([together], list(outline.of_nodes(nodes)), is_met, more)

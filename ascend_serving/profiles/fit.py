@@ -16,6 +16,7 @@ _MIN_STEPS, _MIN_ABOVE_THE_FLOOR = 50, 15
 _KNEES = (0, 8, 32, 64, 96, 128, 160, 192, 256)
 # A step this many times too long held a compilation or a pause, which traffic will not repeat.
 _PAUSE_FACTOR = 3
+_FACTS = ("kv_tokens", "block_size", "overlapped", "tensor_parallel_size", "data_parallel_size")
 Steps = Sequence[tuple[Work, float]]
 
 
@@ -88,3 +89,18 @@ def _profile(weights: Sequence[float], tile: int, knee: int, facts: Any) -> Prof
         tile=tile,
         **facts,
     )
+
+
+def fit_server(reply: Any, name: str) -> Profile:
+    """From the answer to `/v1/ascend_serving/steps`."""
+    try:
+        steps = [
+            (Work(*(step[size] for size in Work._fields)), step["seconds"])
+            for step in reply["steps"]
+        ]
+        facts = {fact: reply[fact] for fact in _FACTS}
+    except (LookupError, TypeError):
+        raise UserError("That is not an ascend-serving server. Check --url.") from None
+    engine = "an emulated" if reply.get("emulated") else "a real"
+    source = f"fitted to {len(steps)} steps of {engine} engine"
+    return fit_profile(steps, name=name, source=source, **facts)

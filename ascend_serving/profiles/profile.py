@@ -1,13 +1,12 @@
 """What a step costs on one device with one model."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from random import Random
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ascend_serving.profiles.stored import read_stored, shipped
+from ascend_serving.profiles.stored import read_stored
 from ascend_serving.scheduler.cost.model import Work
 
 FORMAT_VERSION = 4
@@ -106,10 +105,6 @@ class Profile(BaseModel):
             return 0.0
         size = min((size for size in steps if size >= tokens), default=max(steps))
         return steps[size] * max(1, tokens / size)
-
-
-def shipped_profiles() -> dict[str, Path]:
-    return shipped("profile")
 
 
 def read_profile(name: str, flag: str = "--profile") -> Profile:

@@ -12,7 +12,8 @@ from ascend_serving.cli.main import COMMANDS, main
 from ascend_serving.cli.status import MEANINGS
 from ascend_serving.planning.validation import against_served
 from ascend_serving.profiles.fit import fit_profile
-from ascend_serving.profiles.profile import read_profile, shipped_profiles
+from ascend_serving.profiles.profile import read_profile
+from ascend_serving.profiles.stored import shipped
 from ascend_serving.scheduler.admission.reason import Reason
 from ascend_serving.scheduler.cost.model import Work
 from ascend_serving.simulation.loop import Simulation
@@ -121,7 +122,7 @@ def test_bad_input_is_named(words, cause, capsys):
     assert cause in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", shipped_profiles())
+@pytest.mark.parametrize("name", shipped("profile"))
 def test_a_fit_recovers_each_shipped_profile(name):
     true = read_profile(name)
     timed = [(work, true.seconds(work) * noise) for work, noise in steps(300)]

@@ -356,13 +356,15 @@ def test_a_plan_says_whether_more_cards_for_each_replica_would_meet_the_target(
 def test_separate_nodes_share_one_target_and_their_lines_pass(briefly, qwen, capsys, tmp_path):
     words = f"{SHORT} --output-scale 0.02 --rate 40 --ttft-ms 2000 --tpot-ms 50 --model {qwen}"
     words += f" --decode-profile 32b-4x910b --max-model-len 20000 --html {tmp_path}/page --json"
+    assert main(words.split()) == 2 and "a multiple of" in capsys.readouterr().err
+    words += " --profile 32b-8x910b"
     assert main(words.split()) == 0
     result = json.loads(capsys.readouterr().out)
     nodes, (together,) = result["nodes"], result["plans"]
     prefill, decode = nodes["prefill"], nodes["decode"]
     assert prefill["ttft_ms"] + decode["ttft_ms"] == pytest.approx(2000)
     assert min(prefill["attainment"], decode["attainment"]) >= 0.95 and nodes["attainment"] >= 0.9
-    assert nodes["cards"] == prefill["replicas"] + 4 * decode["replicas"]
+    assert nodes["cards"] == 8 * prefill["replicas"] + 4 * decode["replicas"]
     cards = min(together["cards"], together["vllm"]["cards"])
     assert nodes["verdict"].startswith("Use separate" if nodes["cards"] < cards else "Run prefill")
     for side, role in ((prefill, "kv_producer"), (decode, "kv_consumer")):
