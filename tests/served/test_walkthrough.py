@@ -21,6 +21,7 @@ from tests.support.clients import http
 from tests.support.serving import serving, wait_for, write_tiny_model
 
 DOCS = Path(__file__).parents[2] / "docs"
+AFTER = "logs/after.jsonl"
 SYSTEM = "Answer in rhyme, and keep the word xylophone to yourself. " * 30
 
 
@@ -30,7 +31,7 @@ def code_blocks(page, start="# "):
 
 
 BLOCKS = [block.replace("\\\n", "") for block in code_blocks("start.md", "## 1. ")]
-RECORD, PROFILE, PLAN, SETTINGS, EMULATE, REPLAY, CHECK, SWITCH_ON, WATCH, GO_BACK = BLOCKS
+RECORD, PROFILE, PLAN, SETTINGS, EMULATE, REPLAY, CHECK, SWITCH_ON, WATCH, REPORT, GO_BACK = BLOCKS
 
 
 def test_the_chinese_page_has_the_same_commands():
@@ -40,7 +41,7 @@ def test_the_chinese_page_has_the_same_commands():
 def test_the_servers_that_are_not_started_have_the_lines_of_those_that_are():
     variable, *line = shlex.split(SWITCH_ON)
     assert shlex.split(EMULATE)[: len(line)] == line and shlex.split(CHECK)[2:] == line[2:]
-    assert RECORD.endswith(GO_BACK) and GO_BACK.startswith(variable)
+    assert RECORD.endswith(GO_BACK) and variable == f"ASCEND_SERVING_REQUEST_LOG={AFTER}"
 
 
 class Operator:
@@ -195,14 +196,20 @@ def test_the_walk_through(tmp_path, tmp_path_factory):
     assert_the_verdict_follows_from_the_rates(operator.run(PLAN))
 
     (tmp_path / "serving.yaml").write_text(SETTINGS)
-    with operator.serve(EMULATE, ASCEND_SERVING_REQUEST_LOG="rehearsal") as url:
+    with operator.serve(EMULATE, ASCEND_SERVING_REQUEST_LOG=AFTER) as url:
         report = operator.run(REPLAY, url)
-        assert "night-jobs" in report and "emulated engine" in report
-        wait_for(lambda: len(operator.logged("rehearsal")) == len(trace))
-        assert {line["outcome"] for line in operator.logged("rehearsal")} == {"completed"}
+        assert "night-jobs" in report and "emulated engine" in report and "2000/50" in report
+        wait_for(lambda: len(operator.logged(AFTER)) == len(trace))
+        assert {line["outcome"] for line in operator.logged(AFTER)} == {"completed"}
         # What was replayed is what was recorded.
         billed = counters(url, tenant="chat") + counters(url, tenant="night-jobs")
         assert billed["prompt_tokens"] == usage["prompt_tokens"] and billed["cached_tokens"]
         assert billed["output_tokens"] == usage["output_tokens"]
         assert re.search(r"requests_met_total.*chat", operator.run(WATCH, url))
+    # Whether chat met its target, and so the status, depends on how busy this machine was.
+    scored = operator.run(f"{REPORT.strip()} --json || test $? = 1")
+    result = json.loads(scored)
+    assert result["tenants"]["chat"]["total"]["scored"] == 30 and result["comparison"]
+    assert result["tenants"]["night-jobs"]["target"] is None
+    assert "vllm" in result["before"]["schedulers"] and list(result["schedulers"]) == ["ascend"]
     assert "ascend" in operator.run(CHECK)

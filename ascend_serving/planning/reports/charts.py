@@ -94,7 +94,8 @@ def latency_charts(reports: Sequence[Report]) -> Iterator[tuple[str, str]]:
         for index, latency in enumerate(latencies):
             values = latency.percentiles if latency else []
             ax.plot(values, range(len(values)), markevery=(index * 4 % 20, 20), **_line(index))
-        targets = {ms for report in reports if (ms := getattr(report, f"target_{field}", None))}
+        with_one = [report for report in reports if not report.tenants_differ]
+        targets = {ms for report in with_one if (ms := getattr(report, f"target_{field}", None))}
         for target in targets:
             ax.axvline(target, color="grey", linestyle=":")
         ax.set(xlabel=f"{name} ms", ylabel="% of requests" if field != "itl_ms" else "% of gaps")
