@@ -223,20 +223,17 @@ def read_our_keys(config: Mapping[str, Any]) -> OurKeys:
             f"{VERSION_KEY} is {version}, but this release reads up to {FORMAT_VERSION}. "
             "Upgrade ascend-serving."
         )
-    keys, problems = _validate(OurKeys, config, _TYPO)
-    if keys is None:
-        raise LaunchError(*problems)
-    return keys
+    return _validate(OurKeys, config, _TYPO)
 
 
 def read_request_keys(extra_args: Mapping[str, Any]) -> RequestKeys:
     if len(extra_args) > MAX_REQUEST_KEYS:
         raise ValueError(f"vllm_xargs has over {MAX_REQUEST_KEYS} keys. Remove some.")
     ours = {key: value for key, value in extra_args.items() if key != "session_id"}  # it is vLLM's
-    keys, problems = _validate(RequestKeys, ours, NEAR_MISS)
-    if keys is None:
-        raise ValueError("Invalid vllm_xargs: " + " ".join(problems))
-    return keys
+    try:
+        return _validate(RequestKeys, ours, NEAR_MISS)
+    except LaunchError as error:
+        raise ValueError("Invalid vllm_xargs: " + " ".join(error.problems)) from None
 
 
 def read_pin(data: Any, origin: str) -> Pin:
@@ -246,14 +243,12 @@ def read_pin(data: Any, origin: str) -> Pin:
         raise LaunchError(*(f"In {origin}, {fault}" for fault in _explain(Pin, error))) from None
 
 
-def _validate(
-    model: type[SectionT], data: Mapping[str, Any], likeness: float
-) -> tuple[SectionT | None, list[str]]:
+def _validate(model: type[SectionT], data: Mapping[str, Any], likeness: float) -> SectionT:
     ours = {key: value for key, value in data.items() if _resembles(key, model, likeness)}
     try:
-        return model.model_validate(ours), []
+        return model.model_validate(ours)
     except ValidationError as error:
-        return None, list(dict.fromkeys(_explain(model, error)))
+        raise LaunchError(*dict.fromkeys(_explain(model, error))) from None
 
 
 def _explain(model: type[Section], error: ValidationError) -> Iterator[str]:

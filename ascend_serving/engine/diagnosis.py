@@ -89,7 +89,7 @@ def examine_vllm(device: Device) -> tuple[dict[str, Any], list[str]]:
     parts = [part for part in check.Part if applies.get(part, True)]
     changed = {part.name.lower(): check.problems([part]) for part in parts}
     problems = [
-        f"{check.USERS[part]} cannot run on this vLLM: {'; '.join(found)}. "
+        f"{part.user} cannot run on this vLLM: {'; '.join(found)}. "
         f"Install vLLM {versions.tested_versions()}."
         for part, found in zip(parts, changed.values(), strict=True)
         if found

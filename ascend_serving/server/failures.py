@@ -6,15 +6,14 @@ from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from fastapi.responses import JSONResponse
-from vllm.logger import init_logger
 from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 
 from ascend_serving.engine.compat import server as compat
+from ascend_serving.engine.log import logger
 from ascend_serving.scheduler.admission.overload import Refusal
 from ascend_serving.scheduler.job import EVERYONE_ELSE
 from ascend_serving.scheduler.settings import Settings
 
-logger = init_logger("vllm.ascend_serving")
 STOPPED = (HTTPStatus.SERVICE_UNAVAILABLE, "The engine has stopped or is stopping. Retry later.")
 INTERNAL = (HTTPStatus.INTERNAL_SERVER_ERROR, "The request failed. The server's log says why.")
 ANTHROPIC = ("/v1/messages", "/v1/messages/count_tokens", "/v1/messages/render")

@@ -44,10 +44,8 @@ async def status(
         engines = await _answer(call_every_engine(client, STATUS, key_holder(), request_id))
     elif not emulated_device():
         raise HTTPException(404, "This needs our scheduler. Enable ascend_scheduler_config.")
-    launch, targets = (
-        summary_of(client.vllm_config),
-        _targets(policy, key_holder()) if policy else {},
-    )
+    launch = summary_of(client.vllm_config)
+    targets = _targets(policy, key_holder()) if policy else {}
     return {"version": STATUS_VERSION, "launch": launch, "targets": targets, "engines": engines}
 
 

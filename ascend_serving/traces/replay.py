@@ -52,13 +52,12 @@ class Server:
         )
 
     async def fetch(self, path: str) -> Any:
-        async with self.session() as session:
-            return await self.get_json(session, path)
-
-    async def get_json(self, session: aiohttp.ClientSession, path: str) -> Any:
         url = self.route(path)
         try:
-            async with session.get(url, timeout=_CONTROL_TIMEOUT) as response:
+            async with (
+                self.session() as session,
+                session.get(url, timeout=_CONTROL_TIMEOUT) as response,
+            ):
                 status, body = response.status, await response.read()
         except _NETWORK_ERRORS as error:
             raise UserError(
@@ -122,7 +121,7 @@ async def replay(
 ) -> Run:
     """A request still unfinished after `timeout` seconds is cancelled."""
     async with server.session() as session:
-        model = server.model or await _first_model(server, session)
+        model = server.model or await _first_model(server)
         scraper = _Scraper(server, session)
         await scraper.scrape(0.0)
         start = time.perf_counter()
@@ -183,8 +182,8 @@ async def replay(
     )
 
 
-async def _first_model(server: Server, session: aiohttp.ClientSession) -> str:
-    models = await server.get_json(session, "/v1/models")
+async def _first_model(server: Server) -> str:
+    models = await server.fetch("/v1/models")
     try:
         return str(models["data"][0]["id"])
     except (LookupError, TypeError):

@@ -18,8 +18,7 @@ from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.launch.line import LaunchLine, Model
 from ascend_serving.config.launch.reload import plan_reload, read_again
 from ascend_serving.config.launch.resolve import resolve
-from ascend_serving.config.sources.files import read_additional_config
-from ascend_serving.config.sources.launch_file import FromFile
+from ascend_serving.config.sources.files import FromFile, read_additional_config
 from ascend_serving.engine.launch.resolved import attach, policy_of
 from ascend_serving.ops.device import Device
 from ascend_serving.scheduler.settings import Settings

@@ -141,11 +141,7 @@ def _tenant_names(line: LaunchLine, keys: SchedulerKeys) -> Iterator[str]:
 
 def _scheduler_flags(line: LaunchLine, choice: SchedulerChoice) -> Iterator[str]:
     if line.chunked_prefill_flag is not None and line.chunked_prefill_flag != choice.chunking:
-        flag = (
-            "--enable-chunked-prefill"
-            if line.chunked_prefill_flag
-            else "--no-enable-chunked-prefill"
-        )
+        flag = f"--{'' if line.chunked_prefill_flag else 'no-'}enable-chunked-prefill"
         yield (
             f"{flag} has no effect on our scheduler, whose chunking stays "
             f"{'on' if choice.chunking else 'off'}. Use chunked_prefill_enabled in {SCHEDULER}."
@@ -157,8 +153,7 @@ def _scheduler_flags(line: LaunchLine, choice: SchedulerChoice) -> Iterator[str]
         )
     for flag in line.scheduler_flags:
         yield f"{flag} has no effect on our scheduler. Use slo, chunk_size and order."
-    documented = choice.chunking and choice.keys.constraints == "modelarts"
-    if documented and not line.model.family.lower().startswith("qwen"):
+    if choice.documented and not line.model.family.lower().startswith("qwen"):
         yield (
             f"Chunked prefill is documented for the Qwen family, and {line.model.name} is of the "
             f"{line.model.family} family. It starts all the same."

@@ -17,8 +17,7 @@ from ascend_serving.config.schema import (
     SchedulerKeys,
     read_our_keys,
 )
-from ascend_serving.config.sources.files import read_data
-from ascend_serving.config.sources.launch_file import FromFile
+from ascend_serving.config.sources.files import FromFile, read_data
 from ascend_serving.scheduler.cache.eviction import Eviction
 from ascend_serving.scheduler.settings import NEED_RESTART
 

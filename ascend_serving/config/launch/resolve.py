@@ -51,12 +51,11 @@ class Launch:
 def resolve(line: LaunchLine) -> Launch:
     config = read_our_keys(without_retired(line.additional_config))
     choice = choose_scheduler(line, config)
-    documented = choice.chunking and choice.keys.constraints == "modelarts"
     problems = list(choice.problems)
     if choice.ours:
         problems += broken_rules(line, choice)
         problems += class_problems(line, choice.keys)
-        problems += cache_problems(line, choice.keys, documented)
+        problems += cache_problems(line, choice.keys, choice.documented)
     if line.scheduling_policy == "wfq" and not choice.ours:
         problems.append("--scheduling-policy wfq needs our scheduler. Enable it, or use fcfs.")
     if problems:
@@ -64,7 +63,7 @@ def resolve(line: LaunchLine) -> Launch:
 
     warnings = list(notices(line, config, choice))
     prefix_caching = line.prefix_caching
-    if documented and prefix_caching is None:
+    if choice.documented and prefix_caching is None:
         prefix_caching = False
         warnings.append(
             "Prefix caching is turned off, since the documented rules exclude it with chunked "
@@ -73,7 +72,7 @@ def resolve(line: LaunchLine) -> Launch:
             '"constraints": "engine" in ascend_scheduler_config to keep it on.'
         )
 
-    budget = line.budget or _derive_budget(line, choice, documented)
+    budget = line.budget or _derive_budget(line, choice)
     policy = _policy(line, choice, budget) if choice.ours else None
     step_tokens = policy.step_tokens if policy else budget
     seats = line.seats or min(line.default_seats, step_tokens)
@@ -119,12 +118,12 @@ def _chunk_size(keys: SchedulerKeys, given_budget: int | None = None) -> int:
     return CHUNK_SIZE_WITH_SLO
 
 
-def _derive_budget(line: LaunchLine, choice: SchedulerChoice, documented: bool) -> int:
+def _derive_budget(line: LaunchLine, choice: SchedulerChoice) -> int:
     if not choice.ours:
         return line.default_budget
     if not choice.chunking:
         return max(line.model.max_length, line.default_budget, line.seats or 0)
-    if documented:
+    if choice.documented:
         return round_up(max(line.model.max_length, choice.keys.chunk_size or 0, line.seats or 0))
     return max(_chunk_size(choice.keys), line.seats or 0)
 

@@ -26,6 +26,11 @@ class SchedulerChoice:
     chunking: bool
     problems: list[str]
 
+    @property
+    def documented(self) -> bool:
+        """Whether ModelArts' documented rules for chunked prefill apply."""
+        return self.chunking and self.keys.constraints == "modelarts"
+
 
 def choose_scheduler(line: LaunchLine, config: OurKeys) -> SchedulerChoice:
     turbo = config.ascend_turbo_graph_config or TurboKeys()

@@ -18,12 +18,9 @@ def round_up(tokens: int) -> int:
 
 def broken_rules(line: LaunchLine, choice: SchedulerChoice) -> list[str]:
     rules: list[Rule] = [budget_seats_every_request]
-    if not choice.chunking:
-        rules.append(budget_holds_a_whole_prompt)
-    else:
-        rules.append(model_can_chunk)
-        if choice.keys.constraints == "modelarts":
-            rules += _DOCUMENTED
+    rules.append(model_can_chunk if choice.chunking else budget_holds_a_whole_prompt)
+    if choice.documented:
+        rules += _DOCUMENTED
     return [problem for rule in rules if (problem := rule(line))]
 
 

@@ -1,15 +1,27 @@
 """Read the value of `--additional-config`, and the small files that users bring."""
 
+from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.schema import is_ours
-from ascend_serving.config.sources.launch_file import FromFile
 from ascend_serving.config.sources.parse import parse_json, parse_yaml
 
 MAX_BYTES = 1 << 20
+
+
+class FromFile(dict[str, Any]):
+    """A value of `--additional-config` that remembers its file, so that a reload can read it again.
+
+    With `key`, the file is vLLM's `--config`, and the value stands under that key.
+    """
+
+    def __init__(self, config: Mapping[str, Any], path: Path, key: str | None = None) -> None:
+        super().__init__(config)
+        # Links stay unresolved, since Kubernetes changes a mounted file by swapping one.
+        self.path, self.key = path.expanduser().absolute(), key
 
 
 def read_additional_config(value: str) -> dict[str, Any]:

@@ -17,24 +17,21 @@ _ROOT = Path(ascend_serving.__file__).parent
 
 
 class Part(Enum):
-    """What only some launches use: its modules in this package, and the code that uses them."""
+    """What only some launches use: who that is, its modules here, and the code that uses them."""
 
-    ENGINE = (), ("engine",)
-    SERVER = ("server", "recording"), ("server",)
-    CPU = ("cpu",), ("engine/cpu",)
-    ASCEND = ("ascend",), ()
-    EMULATION = ("emulation", "simulation"), ("simulation/emulation",)
-    COMMANDS = ("commands", "simulation"), ("simulation", "profiles", "cli")
+    ENGINE = "A launch with our keys", (), ("engine",)
+    SERVER = "A server with our keys", ("server", "recording"), ("server",)
+    CPU = "The CPU platform", ("cpu",), ("engine/cpu",)
+    ASCEND = "A launch with our keys on the NPU", ("ascend",), ()
+    EMULATION = "--emulate", ("emulation", "simulation"), ("simulation/emulation",)
+    COMMANDS = (
+        "The commands of ascend-serving",
+        ("commands", "simulation"),
+        ("simulation", "profiles", "cli"),
+    )
 
-
-USERS = {
-    Part.ENGINE: "A launch with our keys",
-    Part.SERVER: "A server with our keys",
-    Part.CPU: "The CPU platform",
-    Part.ASCEND: "A launch with our keys on the NPU",
-    Part.EMULATION: "--emulate",
-    Part.COMMANDS: "The commands of ascend-serving",
-}
+    def __init__(self, user: str, modules: tuple[str, ...], folders: tuple[str, ...]) -> None:
+        self.user, self.modules, self.folders = user, modules, folders
 
 
 def problems(parts: Collection[Part]) -> list[str]:
@@ -66,20 +63,20 @@ def symbols(part: Part) -> Iterator[Symbol]:
                 group = value if isinstance(value, tuple) else (value,)
                 yield from (member for member in group if isinstance(member, Symbol))
             yield from _imports(Path(compat.__file__).with_name(f"{module.name}.py"))
-    for folder in part.value[1]:
+    for folder in part.folders:
         for file in sorted((_ROOT / folder).rglob("*.py")):
             if _part_of_file(file) is part:
                 yield from _imports(file)
 
 
 def _parts_of_module(name: str) -> list[Part]:
-    return [part for part in Part if name.startswith(part.value[0])] or [Part.ENGINE]
+    return [part for part in Part if name.startswith(part.modules)] or [Part.ENGINE]
 
 
 def _part_of_file(file: Path) -> Part | None:
     if file.parent == Path(compat.__file__).parent:
         return None  # each of its modules has a part of its own
-    homes = {_ROOT / folder: part for part in Part for folder in part.value[1]}
+    homes = {_ROOT / folder: part for part in Part for folder in part.folders}
     return next(homes[folder] for folder in file.parents if folder in homes)
 
 

@@ -11,17 +11,13 @@ LIST_FILES = Symbol(
 CACHED_PATH = Symbol("vllm.engine.arg_utils:get_model_path(model, ...)")
 
 
-def mend_modelscope_listing() -> None:
-    """vLLM 0.23 reads each file's "Type", which newer modelscope releases no longer give."""
+def install() -> None:
     LIST_FILES.wrap(_list_files)
-
-
-def explain_missing_copies() -> None:
-    """Offline, vLLM passes on the hub client's own error for a model that is not in the cache."""
     CACHED_PATH.wrap(_cached_path)
 
 
 def _cached_path(original: Any, model: str, *args: Any, **kwargs: Any) -> Any:
+    """Offline, vLLM passes on the hub client's own error for a model that is not in the cache."""
     try:
         return original(model, *args, **kwargs)
     except Exception:  # each client has errors of its own
@@ -29,6 +25,7 @@ def _cached_path(original: Any, model: str, *args: Any, **kwargs: Any) -> Any:
 
 
 def _list_files(original: Any, repo_id: str, *args: Any, **kwargs: Any) -> list[str]:
+    """vLLM 0.23 reads each file's "Type", which newer modelscope releases no longer give."""
     try:
         return original(repo_id, *args, **kwargs)
     except KeyError:

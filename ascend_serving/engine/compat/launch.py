@@ -8,7 +8,6 @@ from ascend_serving.engine.compat.versions import is_before
 
 _ARGS = "vllm.engine.arg_utils:EngineArgs"
 _PARSER = "vllm.utils.argparse_utils:FlexibleArgumentParser"
-_INPUTS = "vllm.v1.engine.input_processor:InputProcessor"
 
 ADD_CLI_ARGS = Symbol(f"{_ARGS}.add_cli_args(parser, ...)")
 FROM_CLI_ARGS = Symbol(f"{_ARGS}.from_cli_args(cls, args, ...)")
@@ -16,8 +15,6 @@ CREATE_ENGINE_CONFIG = Symbol(f"{_ARGS}.create_engine_config(self, usage_context
 BATCH_DEFAULTS = Symbol(f"{_ARGS}.get_batch_defaults(cls, world_size)")
 LOAD_CONFIG_FILE = Symbol(f"{_PARSER}.load_config_file(self, file_path, ...)")
 OPTIONS = Symbol(f"{_PARSER}._option_string_actions")
-PROCESS_INPUTS = Symbol(f"{_INPUTS}.process_inputs(self, request_id, prompt, params, ...)")
-VALIDATE_PARAMS = Symbol(f"{_INPUTS}._validate_params(self, params, ...)")
 KV_CACHE_CONFIGS = Symbol(
     "vllm.v1.engine.core:plan_kv_cache(vllm_config, ...)",
     "vllm.v1.engine.core:get_kv_cache_configs(vllm_config, ...)",

@@ -5,10 +5,9 @@ from typing import Any
 
 from ascend_serving.engine.compat.symbol import Symbol
 
-PROCESS_INPUTS = Symbol(
-    "vllm.v1.engine.input_processor:InputProcessor.process_inputs"
-    "(self, request_id, prompt, params, ...)"
-)
+_INPUTS = "vllm.v1.engine.input_processor:InputProcessor"
+PROCESS_INPUTS = Symbol(f"{_INPUTS}.process_inputs(self, request_id, prompt, params, ...)")
+VALIDATE_PARAMS = Symbol(f"{_INPUTS}._validate_params(self, params, ...)")
 VALIDATION_ERROR = Symbol("vllm.exceptions:VLLMValidationError")
 # It is gone where the V1 model runner is.
 RUNNER_CHOICE = Symbol("vllm.config:VllmConfig.use_v2_model_runner", before="0.35")

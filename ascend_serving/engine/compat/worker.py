@@ -12,6 +12,7 @@ COMPILE_KEY = Symbol(
     "vllm.config:VllmConfig.compute_hash(self, ...)",
 )
 LAYER_FORWARD = Symbol("vllm.model_executor.custom_op:CustomOp._forward_method")
+SEQUENCE_PARALLEL_PASS = Symbol("vllm.config.compilation:PassConfig.enable_sp", before="0.35")
 # Norms are told from other layers by this attribute.
 NORM_MARK = Symbol("vllm.model_executor.layers.layernorm:RMSNorm.variance_size_override")
 

@@ -4,16 +4,15 @@ import os
 from typing import TYPE_CHECKING, Any
 
 import torch
-from vllm.logger import init_logger
 from vllm.platforms.cpu import CpuPlatform
 from vllm.utils.cpu_resource_utils import get_memory_node_info
 
 from ascend_serving.engine.compat import cpu
+from ascend_serving.engine.log import logger
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-logger = init_logger("vllm.ascend_serving")
 WORKER = "ascend_serving.engine.cpu.worker.TorchCpuWorker"
 GIB = 1 << 30
 MAX_DEFAULT_KV_BYTES = 2 * GIB

@@ -4,12 +4,9 @@ import copy
 from collections.abc import Iterable
 from typing import Any
 
-from vllm.logger import init_logger
-
 from ascend_serving.engine.compat import requests
 from ascend_serving.engine.launch.resolved import is_switched_on
-
-logger = init_logger("vllm.ascend_serving")
+from ascend_serving.engine.log import logger
 
 
 def install() -> None:

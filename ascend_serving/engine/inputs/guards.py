@@ -5,14 +5,20 @@ from typing import Any
 
 from ascend_serving.engine.compat import requests
 from ascend_serving.engine.compat.symbol import Symbol
-from ascend_serving.engine.inputs import grammars
+from ascend_serving.engine.inputs import grammars, terms
 from ascend_serving.engine.inputs.numbers import check_numbers
 from ascend_serving.engine.launch.resolved import is_switched_on
 
 
 def install() -> None:
     requests.PROCESS_INPUTS.wrap(_process_inputs)
+    requests.VALIDATE_PARAMS.wrap(_validate_params)
     grammars.install()
+
+
+def _validate_params(original: Any, processor: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
+    terms.validate_params(processor.vllm_config, params)
+    return original(processor, params, *args, **kwargs)
 
 
 def _process_inputs(original: Any, processor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -36,6 +42,7 @@ def _checked(
     config = processor.vllm_config
     _check_bad_words(getattr(params, "bad_words", None) or [], processor.tokenizer)
     request = original(processor, request_id, prompt, params, *args, **more)
+    terms.warn_of_priority(config, request.priority)
     vocabulary = range(config.model_config.get_vocab_size())
     # The placeholders of images and embeddings need not be words of the vocabulary.
     if vocabulary and not request.mm_features and request.prompt_embeds is None:

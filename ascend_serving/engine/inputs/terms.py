@@ -7,15 +7,13 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from vllm.logger import init_logger
-
 from ascend_serving.config.schema import MAX_NAME, RequestKeys, read_request_keys
 from ascend_serving.engine.launch.resolved import launch_of, policy_of
+from ascend_serving.engine.log import logger
 from ascend_serving.engine.protocol import Terms
 from ascend_serving.scheduler.job import EVERYONE_ELSE
 from ascend_serving.scheduler.settings import OrderName, PolicyName, Settings
 
-logger = init_logger("vllm.ascend_serving")
 _NO_SETTINGS = Settings(step_tokens=0)
 
 
@@ -54,11 +52,8 @@ def decide(
     tenant = caller.tenant if caller.by_key else claimed.tenant or caller.tenant
     name = tenant or EVERYONE_ELSE
     listed, target = settings.tenant(name), settings.target_of(name)
-    urgency, ttft_ms, tpot_ms = (
-        settings.urgency_of(name, priority),
-        claimed.ttft_ms,
-        claimed.tpot_ms,
-    )
+    urgency = settings.urgency_of(name, priority)
+    ttft_ms, tpot_ms = claimed.ttft_ms, claimed.tpot_ms
     if caller.tier is ServiceTier.PRIORITY and not priority:
         urgency = listed.max_urgency
     if caller.by_key:
@@ -109,9 +104,7 @@ def validate_params(vllm_config: Any, params: Any) -> None:
             logger.warning_once("vllm_xargs.%s has no effect with this launch line.", name)
 
 
-def warn_of_priority(original: Any, processor: Any, *args: Any, **kwargs: Any) -> Any:
-    request = original(processor, *args, **kwargs)
-    policy = policy_of(processor.vllm_config)
-    if request.priority and policy and policy.policy is not PolicyName.PRIORITY:
+def warn_of_priority(vllm_config: Any, priority: int) -> None:
+    policy = policy_of(vllm_config)
+    if priority and policy and policy.policy is not PolicyName.PRIORITY:
         logger.warning_once("A request's priority has no effect without the priority policy.")
-    return request

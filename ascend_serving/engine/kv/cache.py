@@ -4,18 +4,17 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from vllm.logger import init_logger
 from vllm.v1.request import Request
 
 from ascend_serving.config.launch.cache import CachePlan
 from ascend_serving.engine.compat import kv
 from ascend_serving.engine.kv.free_queue import FreeQueue
+from ascend_serving.engine.log import logger
 from ascend_serving.scheduler.cache.eviction import Eviction, Lane
 from ascend_serving.scheduler.cache.reuse import SHARED, Lineage, ReuseModel
 from ascend_serving.scheduler.job import Job
 from ascend_serving.scheduler.settings import Settings
 
-logger = init_logger("vllm.ascend_serving")
 # The grain at which prompts are compared: to learn of reuse, and to wait for a shared prefix.
 MARK_TOKENS = 128
 

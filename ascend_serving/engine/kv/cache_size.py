@@ -3,12 +3,10 @@
 import multiprocessing
 from typing import Any
 
-from vllm.logger import init_logger
-
 from ascend_serving.engine.compat.launch import KV_CACHE_CONFIGS
 from ascend_serving.engine.launch.resolved import launch_of
+from ascend_serving.engine.log import logger
 
-logger = init_logger("vllm.ascend_serving")
 # vLLM's own advice starts here. It names Python arguments, one of which our CPU platform ignores.
 _ADVICE = " Try increasing"
 

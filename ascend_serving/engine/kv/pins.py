@@ -6,7 +6,6 @@ import uuid
 from itertools import takewhile
 from typing import Any
 
-from vllm.logger import init_logger
 from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request, RequestStatus
 
@@ -14,9 +13,8 @@ from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.launch.cache import CachePlan, Pinned
 from ascend_serving.engine.compat import kv
 from ascend_serving.engine.inputs.terms import cache_salt
+from ascend_serving.engine.log import logger
 from ascend_serving.engine.protocol import read_terms
-
-logger = init_logger("vllm.ascend_serving")
 
 
 class Pins:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 from pydantic import ValidationError
-from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from ascend_serving.config.errors import LaunchError
@@ -17,14 +16,13 @@ from ascend_serving.engine.launch.arguments import apply_launch, read_line
 from ascend_serving.engine.launch.checkpoint import cause_of
 from ascend_serving.engine.launch.resolved import attach
 from ascend_serving.engine.launch.summary import as_table, summarise
-from ascend_serving.engine.worker.vendor_ops import switched_off
+from ascend_serving.engine.log import logger
+from ascend_serving.engine.worker.vendor_ops import ops_mode
 from ascend_serving.ops.device import OVERRIDE, Choice, Device, DeviceError, select_device
-
-logger = init_logger("vllm.ascend_serving")
 
 
 def configure(args: Any, usage_context: Any, create_config: Callable[[Any], Any]) -> Any:
-    switched_off()  # refuses a bad value before any weights load
+    ops_mode()  # refuses a bad value before any weights load
     choice = _serving_device()
     line = read_line(args, choice.device, usage_context)
     launch = resolve(line)

@@ -12,7 +12,7 @@ from ascend_serving.engine.compat.versions import untested_warning
 from ascend_serving.engine.launch.arguments import read_line
 from ascend_serving.engine.launch.hooks import check_keys
 from ascend_serving.engine.launch.summary import summarise
-from ascend_serving.engine.worker.vendor_ops import switched_off
+from ascend_serving.engine.worker.vendor_ops import ops_mode
 from ascend_serving.ops.device import Device
 
 
@@ -20,7 +20,7 @@ def dry_run(namespace: argparse.Namespace, device: Device) -> dict[str, Any]:
     args = AsyncEngineArgs.from_cli_args(namespace)
     check_keys(args)
     check_request_log()
-    switched_off()
+    ops_mode()  # refuses a bad value
     line = read_line(args, device, UsageContext.OPENAI_API_SERVER)
     launch = resolve(line)
     warnings = [*filter(None, [untested_warning()]), *launch.warnings]

@@ -12,9 +12,8 @@ from collections.abc import Iterable
 from contextvars import ContextVar
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from ascend_serving.config.errors import LaunchError
@@ -23,18 +22,16 @@ from ascend_serving.config.modelarts import ascend_keys
 from ascend_serving.config.schema import SCHEDULER, is_ours
 from ascend_serving.config.sources.api_keys import has_tenant_keys, read_tenant_keys
 from ascend_serving.config.sources.emulation import emulated_device
-from ascend_serving.config.sources.files import read_additional_config, read_data
-from ascend_serving.config.sources.launch_file import FromFile
+from ascend_serving.config.sources.files import FromFile, read_additional_config, read_data
 from ascend_serving.config.sources.request_log import check_request_log, request_log_path
 from ascend_serving.engine.compat import ascend, ascend_recompute, check, hub, server, versions
 from ascend_serving.engine.compat import launch as compat
 from ascend_serving.engine.launch.resolved import keeps_tenants_apart
+from ascend_serving.engine.log import logger
 from ascend_serving.engine.plugin import cpu_platform
 from ascend_serving.errors import UserError
 from ascend_serving.ops.device import Device, DeviceError, select_device
 
-# Under vLLM's name, so that its log settings apply.
-logger = init_logger("vllm.ascend_serving")
 MIDDLEWARE = "ascend_serving.server.middleware.Middleware"
 OLD_FLAGS = ("preemption_mode", "swap_space", "num_scheduler_steps", "priority_weights")
 # Set by `ascend_serving.LLM`, since vLLM's constructor builds the arguments itself.
@@ -44,8 +41,7 @@ _from_files: dict[str, FromFile] = {}
 
 
 def install() -> None:
-    hub.mend_modelscope_listing()
-    hub.explain_missing_copies()
+    hub.install()
     compat.ADD_CLI_ARGS.wrap(_add_cli_args)
     compat.LOAD_CONFIG_FILE.wrap(_load_config_file)
     compat.FROM_CLI_ARGS.wrap(_from_cli_args)
@@ -58,17 +54,11 @@ def install() -> None:
 
 
 def _hook_requests_and_workers() -> None:
-    from ascend_serving.engine.inputs import guards, terms
+    from ascend_serving.engine.inputs import guards
     from ascend_serving.engine.kv import cache_size
     from ascend_serving.engine.scheduling import observer
     from ascend_serving.engine.worker import hooks as worker
 
-    def validate(original: Any, processor: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
-        terms.validate_params(processor.vllm_config, params)
-        return original(processor, params, *args, **kwargs)
-
-    compat.PROCESS_INPUTS.wrap(terms.warn_of_priority)
-    compat.VALIDATE_PARAMS.wrap(validate)
     for module in (guards, worker, cache_size, observer):
         module.install()
 
@@ -175,13 +165,6 @@ def check_keys(args: Any) -> None:
         )
 
 
-def _refuse(args: Any, error: Exception) -> NoReturn:
-    if not getattr(args, "from_command_line", False):
-        raise error
-    print(error, file=sys.stderr)
-    raise SystemExit(2) from None
-
-
 def _create_engine_config(
     original: Any, args: Any, usage_context: Any = None, *more: Any, **kwargs: Any
 ) -> Any:
@@ -205,7 +188,10 @@ def _create_engine_config(
                 args, usage_context, lambda ours: original(ours, usage_context, *more, **kwargs)
             )
     except (UserError, DeviceError) as error:
-        _refuse(args, error)
+        if not getattr(args, "from_command_line", False):
+            raise
+        print(error, file=sys.stderr)
+        raise SystemExit(2) from None
     for warning in _plain_warnings(args, usage_context):
         logger.warning("%s", warning)
     if unused := ascend.rejected(ascend_keys.keys_without_effect(_top_level(args))):

@@ -14,12 +14,11 @@ from typing import Any
 
 import msgspec
 import torch
-from vllm.logger import init_logger
 
 from ascend_serving.engine.compat import ranks
+from ascend_serving.engine.log import logger
 from ascend_serving.scheduler.ranks.policy import RankPolicy, Report
 
-logger = init_logger("vllm.ascend_serving")
 _REPORT_BYTES = 2048
 # Ranks whose reports have different fields sign different rolls.
 _ROLL = f"ascend_serving/{Report()!r}"

@@ -4,17 +4,18 @@ from typing import Any
 
 import msgspec
 
+from ascend_serving.engine import protocol
 from ascend_serving.engine.compat.recording import add_engine_method
-from ascend_serving.engine.protocol import END_REQUESTS, OPEN_ACCOUNTS, RECONFIGURE
 from ascend_serving.engine.scheduling import rank_limits
 from ascend_serving.scheduler.settings import Settings
 
 
 def install() -> None:
-    add_engine_method(RECONFIGURE, _reconfigure)
-    add_engine_method(OPEN_ACCOUNTS, _open_accounts)
-    add_engine_method(END_REQUESTS, _end_requests)
-    rank_limits.install()
+    add_engine_method(protocol.RECONFIGURE, _reconfigure)
+    add_engine_method(protocol.OPEN_ACCOUNTS, _open_accounts)
+    add_engine_method(protocol.END_REQUESTS, _end_requests)
+    add_engine_method(protocol.SHARE_LIMITS, rank_limits.share_limits)
+    add_engine_method(protocol.LIST_QUEUE, rank_limits.list_queue)
 
 
 def _reconfigure(core: Any, settings: dict[str, Any]) -> None:

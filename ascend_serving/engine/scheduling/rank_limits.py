@@ -8,19 +8,13 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ascend_serving.engine.compat.recording import add_engine_method
-from ascend_serving.engine.protocol import LIST_QUEUE, SHARE_LIMITS, Orders, QueuedRequest
+from ascend_serving.engine.protocol import Orders, QueuedRequest
 from ascend_serving.scheduler.admission.overload import Refusal
 from ascend_serving.scheduler.job import Job
 from ascend_serving.scheduler.policy import Policy
 
 
-def install() -> None:
-    add_engine_method(SHARE_LIMITS, _exchange)
-    add_engine_method(LIST_QUEUE, _list_queue)
-
-
-def _exchange(core: Any, ranks: int, orders: list[Any]) -> Any:
+def share_limits(core: Any, ranks: int, orders: list[Any]) -> Any:
     places, recalled, refusals = Orders(*orders)
     policy: Policy = core.scheduler.planner
     policy.quotas.grant(ranks, places, recalled)
@@ -33,7 +27,7 @@ def _exchange(core: Any, ranks: int, orders: list[Any]) -> Any:
     return held, sum(lengths.values()), policy.backlog.tokens, limited
 
 
-def _list_queue(core: Any) -> Any:
+def list_queue(core: Any) -> Any:
     now = time.monotonic()
     return [
         tuple(

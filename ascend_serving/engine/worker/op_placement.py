@@ -9,10 +9,10 @@ from vllm import envs
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.forward_context import create_forward_context, override_forward_context
-from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from ascend_serving.engine.compat.worker import layer_forward
+from ascend_serving.engine.log import logger
 from ascend_serving.engine.worker.layers import cases_in, install_ops, race_in_layer
 from ascend_serving.engine.worker.op_choice import (
     Verdict,
@@ -25,15 +25,14 @@ from ascend_serving.engine.worker.op_choice import (
 )
 from ascend_serving.engine.worker.vendor_ops import (
     SWITCH,
+    OpsMode,
     left_to_vendor,
+    ops_mode,
     spans_launches,
-    switched_off,
 )
 from ascend_serving.ops.device import PACKAGES, Device, installed_version
 from ascend_serving.ops.registry import implementation
 from ascend_serving.ops.selfcheck import Case, self_check
-
-logger = init_logger("vllm.ascend_serving")
 
 
 def place_ops(config: Any, model: torch.nn.Module, on: str) -> list[Case]:
@@ -45,7 +44,7 @@ def place_ops(config: Any, model: torch.nn.Module, on: str) -> list[Case]:
             verdicts = unanimous(verdicts, _gathered(verdicts, group))
     chosen = [case for case, verdict in verdicts.items() if verdict.ours]
     install_ops(model, dtype, device, chosen)
-    if switched_off():
+    if ops_mode() is OpsMode.OFF:
         logger.info("%s is off: the vendor's layers run.", SWITCH)
     elif verdicts:
         logger.info("Ops on %s:\n%s", on, describe(verdicts, device))

@@ -5,7 +5,7 @@ from enum import Enum
 from typing import Any
 
 from ascend_serving.engine.compat import ascend
-from ascend_serving.engine.compat.passes import passes_shard_norms
+from ascend_serving.engine.compat.worker import SEQUENCE_PARALLEL_PASS
 from ascend_serving.errors import UserError
 from ascend_serving.ops.device import Device
 from ascend_serving.ops.registry import OPS
@@ -35,13 +35,9 @@ def ops_mode() -> OpsMode:
     return _SPELLINGS[value]
 
 
-def switched_off() -> bool:
-    return ops_mode() is OpsMode.OFF
-
-
 def left_by_environment() -> dict[str, str]:
     """The part of `left_to_vendor` that holds for any launch."""
-    if switched_off():
+    if ops_mode() is OpsMode.OFF:
         return dict.fromkeys(OPS, f"{SWITCH} is off")
     if os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0":
         return dict.fromkeys(OPS, "VLLM_BATCH_INVARIANT is set")
@@ -61,7 +57,8 @@ def left_to_vendor(config: Any, device: Device, model: Any) -> dict[str, str]:
         leave(OPS, FUSED_BY_INDUCTOR, compiled and compilation.backend == "inductor")
         leave(OPS, "nodes that start apart cannot share a race", spans_launches(config))
     leave((*_NORMS, "swiglu"), "it is fused with quantisation", config.quant_config is not None)
-    leave(_NORMS, "sequence parallelism rewrites it", compiled and passes_shard_norms(passes))
+    shards_norms = compiled and SEQUENCE_PARALLEL_PASS.read(passes, False)
+    leave(_NORMS, "sequence parallelism rewrites it", shards_norms)
     # The draft model shares the target's rope layer, and ignores what that layer returns.
     leave(("rope",), "DFlash needs it in place", speculation and speculation.method == "dflash")
     if device is Device.CUDA:

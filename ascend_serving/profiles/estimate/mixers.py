@@ -86,7 +86,10 @@ def _latent(keys: Keys) -> Mixer:
         prefill_flops=2 * heads * (plain + rotary + value),
         decode_flops=2 * heads * (2 * rank + rotary),
     )
-    return _with_indexer(mixer, keys) if keys.get("index_topk") else mixer
+    if not keys.get("index_topk"):
+        return mixer
+    index_bytes = keys.size("index_head_dim", default=128)
+    return replace(mixer, reach=keys.size("index_topk"), index_bytes=index_bytes)
 
 
 def _compressed(keys: Keys, ratio: int | None) -> Mixer:
@@ -101,11 +104,6 @@ def _compressed(keys: Keys, ratio: int | None) -> Mixer:
         return Mixer(weights, 1, width, flops, flops, keys.size("sliding_window"))
     reach = keys.size("index_topk") * ratio
     return Mixer(weights, 1, width / ratio, flops / ratio, flops / ratio, reach=reach)
-
-
-def _with_indexer(mixer: Mixer, keys: Keys) -> Mixer:
-    width = keys.size("index_head_dim", default=128)
-    return replace(mixer, reach=keys.size("index_topk"), index_bytes=width)
 
 
 def recurrent(keys: Keys) -> Mixer:

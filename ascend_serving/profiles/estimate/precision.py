@@ -17,9 +17,8 @@ class Format:
     units: str = "bf16"
 
     def tflops(self, card: Card) -> float:
-        return {"int8": card.int8_tflops, "fp8": card.fp8_tflops}.get(
-            self.units
-        ) or card.bf16_tflops
+        eight_bit = {"int8": card.int8_tflops, "fp8": card.fp8_tflops}
+        return eight_bit.get(self.units) or card.bf16_tflops
 
 
 FORMATS = {

@@ -5,11 +5,9 @@ import os
 import threading
 from pathlib import Path
 
-from vllm.logger import init_logger
-
+from ascend_serving.engine.log import logger
 from ascend_serving.server.accounting.metrics import LOG_LINES_DROPPED
 
-logger = init_logger("vllm.ascend_serving")
 MAX_PENDING_BYTES = 64 << 20
 _WAIT_AT_EXIT = 2.0
 

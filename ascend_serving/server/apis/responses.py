@@ -8,13 +8,12 @@ from typing import Any
 
 from openai.types.responses import ResponseFailedEvent
 from vllm.entrypoints.openai.responses.protocol import ResponsesResponse
-from vllm.logger import init_logger
 
 from ascend_serving.engine.compat import server as compat
+from ascend_serving.engine.log import logger
 from ascend_serving.server.call import current, key_holder
 from ascend_serving.server.failures import INTERNAL, Failure
 
-logger = init_logger("vllm.ascend_serving")
 # From each stored response's id to the tenant whose key made it, or None for the operator's.
 # vLLM never removes a stored response, so nothing is removed here.
 _owners: dict[str, str | None] = {}

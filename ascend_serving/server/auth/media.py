@@ -4,13 +4,12 @@ vLLM caches an item under the id that came with it, so one tenant could otherwis
 another's picture, or replace it. One with no id goes by its content, and a hit shows in the time.
 """
 
-import hashlib
-import json
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import Any
 
 from ascend_serving.engine.compat import server as compat
+from ascend_serving.engine.inputs.terms import cache_salt
 from ascend_serving.engine.launch.resolved import keeps_tenants_apart
 from ascend_serving.server.call import current, key_holder
 
@@ -33,12 +32,8 @@ def _within_the_call(pool: Any, function: Any, /, *args: Any, **kwargs: Any) -> 
 def _own(ids_by_modality: Any) -> Any:
     if not ids_by_modality or (tenant := key_holder()) is None:
         return ids_by_modality
-
-    def own(media_id: str) -> str:
-        return hashlib.sha256(json.dumps([tenant, media_id]).encode()).hexdigest()
-
     return {
-        modality: [None if media_id is None else own(media_id) for media_id in ids]
+        modality: [None if media_id is None else cache_salt(tenant, media_id) for media_id in ids]
         for modality, ids in ids_by_modality.items()
     }
 

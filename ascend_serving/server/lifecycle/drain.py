@@ -10,12 +10,11 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from vllm.logger import init_logger
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from ascend_serving.engine.compat import server as compat
+from ascend_serving.engine.log import logger
 
-logger = init_logger("vllm.ascend_serving")
 # The time for the last errors to reach their clients. A slower client is cut off.
 _GOODBYE_SECONDS = 1.0
 _POLL_SECONDS = 0.05

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import msgspec
-from vllm.logger import init_logger
 
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.launch.reload import (
@@ -18,16 +17,16 @@ from ascend_serving.config.launch.reload import (
     read_again,
 )
 from ascend_serving.config.sources.api_keys import keys_file, read_tenant_keys, salvage_tenant_keys
-from ascend_serving.config.sources.launch_file import FromFile
+from ascend_serving.config.sources.files import FromFile
 from ascend_serving.engine.compat.recording import call_every_engine, within
 from ascend_serving.engine.launch.resolved import attach, launch_of, line_of, policy_of, summary_of
 from ascend_serving.engine.launch.summary import summarise
+from ascend_serving.engine.log import logger
 from ascend_serving.engine.protocol import OPEN_ACCOUNTS, RECONFIGURE
 from ascend_serving.server.accounting.metrics import reloaded, start_usage_of
 from ascend_serving.server.auth.access import Access
 from ascend_serving.server.lifecycle.watcher import Watched
 
-logger = init_logger("vllm.ascend_serving")
 _ENGINE_WAIT = 1.0
 
 
@@ -90,10 +89,8 @@ class Reloader:
 
     async def _plan(self, keys: Any) -> Reload:
         """Either file can give rise to a warning, such as one on the case of a tenant's name."""
-        line, launch = (
-            replace(self._line, key_tenants=self._access.tenants),
-            launch_of(self._config),
-        )
+        line = replace(self._line, key_tenants=self._access.tenants)
+        launch = launch_of(self._config)
         assert launch
         reload = await asyncio.to_thread(plan_reload, line, launch, keys)
         for warning in reload.warnings:

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
-from vllm.logger import init_logger
 
 from ascend_serving.config.errors import LaunchError
 from ascend_serving.config.sources.files import read_bytes
+from ascend_serving.engine.log import logger
 
-logger = init_logger("vllm.ascend_serving")
 POLL_SECONDS = 1.0
 # Then a file that is not whole counts as bad, so that a stuck writer cannot keep a key alive.
 PATIENCE_SECONDS = 10.0

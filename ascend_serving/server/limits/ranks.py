@@ -15,10 +15,10 @@ from itertools import starmap
 from typing import Any
 
 import msgspec
-from vllm.logger import init_logger
 
 from ascend_serving.engine.compat.recording import engine_callers
 from ascend_serving.engine.launch.resolved import policy_of
+from ascend_serving.engine.log import logger
 from ascend_serving.engine.protocol import LIST_QUEUE, SHARE_LIMITS, Load, Orders, QueuedRequest
 from ascend_serving.scheduler.admission.overload import Backlog, Shed
 from ascend_serving.scheduler.job import Job
@@ -27,7 +27,6 @@ from ascend_serving.scheduler.order.quota import Places
 from ascend_serving.scheduler.settings import OrderName, Settings
 from ascend_serving.server.lifecycle.drain import Drain
 
-logger = init_logger("vllm.ascend_serving")
 _ROUND_SECONDS = 0.1
 _RETRY_SECONDS = 1.0
 Rank = Callable[..., Awaitable[Any]]  # calls one engine's method by its name

@@ -9,9 +9,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from vllm.logger import init_logger
+from ascend_serving.engine.log import logger
 
-logger = init_logger("vllm.ascend_serving")
 MINUTE = 60.0
 _SCHEMA = """
 PRAGMA synchronous = OFF;

@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import re
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -101,9 +100,7 @@ def _read_csv(text: str) -> _Table:
             if set(_REQUIRED) <= set(columns.values()):
                 if sum(name in columns for name in names) > len(set(columns.values())):
                     raise BadTrace(f"line {number} names a column twice. Remove one of them.")
-                with warnings.catch_warnings():
-                    warnings.simplefilter("error", pd.errors.ParserWarning)
-                    table = _read_rows(source, separator, len(names) + 1, number)
+                table = _read_rows(source, separator, len(names) + 1, number)
                 table = table.rename(columns={names.index(n): c for n, c in columns.items()})
                 header = " ".join(columns).lower()
                 unit = "ms" if "length" in header else "s"  # Mooncake's names
