@@ -42,7 +42,7 @@ def fit_profile(steps: Steps, **facts: Any) -> Profile:
     tile, knee, floor = min(rough, key=lambda shape: np.abs(_errors(steps, rough[shape])).mean())
     best = rough[tile, knee, floor]
     steady = [step for step in steps if step[1] < _PAUSE_FACTOR * best.seconds(step[0])]
-    # Now by their size, since picking steps by their own time would keep the unlucky ones.
+    # Split by predicted time: by measured time, noise would put only slow steps above the floor.
     at_floor = [
         bool(w.prefill) and best.seconds(w) <= best.prefill_floor_ms / 1e3 for w, _ in steady
     ]

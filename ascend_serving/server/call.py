@@ -1,4 +1,4 @@
-"""One HTTP call and its account. It is made at the door, fed by the tap, and settled once.
+"""One HTTP call and its usage. The middleware makes it, `tap` counts its tokens, and it ends once.
 
 The rate limit, the usage counters and the request log all read `Call.usage`.
 """
@@ -85,7 +85,7 @@ class Call:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """A call is settled when its answer and all the work that it began have let go of it."""
+        """The call is settled when the last hold ends. Its reply has one, and so has each task."""
         self._holds += 1
         try:
             yield

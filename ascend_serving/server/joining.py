@@ -1,4 +1,4 @@
-"""Each request that a route makes of the engine joins the call, and shares its fate."""
+"""Attach each engine request to its HTTP call, so that all are billed and fail together."""
 
 import asyncio
 import time

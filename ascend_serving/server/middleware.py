@@ -1,4 +1,4 @@
-"""The one ASGI middleware that we add to vLLM's app: the door that every call comes through."""
+"""The one ASGI middleware that we add to vLLM's app. Every call passes through it."""
 
 import asyncio
 import contextlib

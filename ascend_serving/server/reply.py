@@ -1,4 +1,4 @@
-"""A call's one ending, as its client sees it.
+"""Write a call's response, so that every route reports a failure in the same way.
 
 vLLM starts a stream's 200 before the engine has seen the request, and each route reports a later
 failure in its own way, or not at all. So the ending is written here: the true status if nothing

@@ -146,7 +146,7 @@ def _abort_requests(original: Any, processor: Any, *args: Any, **kwargs: Any) ->
 
 
 def _end_in_engine(engine_ids: list[str], completed: bool) -> list[str]:
-    """Takes those that a plain abort would leave unscored or unbilled. Returns the others."""
+    """End the requests that vLLM's abort would leave unscored or unbilled. Return the rest."""
     taken = {
         engine_id: request
         for engine_id in engine_ids

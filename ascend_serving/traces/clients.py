@@ -132,7 +132,7 @@ class ClosedLoop:
             self._next_stage(_User(number, self._stages_of(number)), now)
 
     def _stages_of(self, user: int) -> Iterator[tuple[Stage, int]]:
-        """They are dealt out in advance, so that every scheduler meets the same sessions."""
+        """Sessions are assigned in advance, so that every scheduler meets the same ones."""
         for place in count(user, self.users):
             lap, card = divmod(place, len(self._deck))
             script = self._sessions.scripts[self._deck[card]]

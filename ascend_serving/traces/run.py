@@ -21,7 +21,7 @@ class Outcome(str, Enum):
 class Record:
     arrival: float
     prompt_tokens: int
-    answer_tokens: int  # those that it would get
+    answer_tokens: int  # of the whole answer; `output_tokens` is what came
     tenant: str | None = None
     priority: int | None = None
     background: bool = False

@@ -17,7 +17,7 @@ from ascend_serving.scheduler.settings import Tenant
 @dataclass(frozen=True)
 class Pinned:
     tokens: tuple[int, ...]
-    tenant: str | None = None  # the only one that may hit it
+    tenant: str | None = None  # the only tenant that may hit it; None for everyone
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,7 @@ def read_tenants(line: LaunchLine, keys: SchedulerKeys) -> dict[str, Tenant]:
 
 
 def _urgencies(keys: SchedulerKeys, tenant: TenantKeys) -> tuple[int, int]:
-    """That of a request which names no priority, and the most that a key's holder may ask for."""
+    """The tenant's default urgency, and the highest that a request with its key may ask for."""
     sign = 1 if keys.priority_order == "higher_first" else -1
     usual = sign * (tenant.priority or 0)
     return usual, usual if tenant.max_priority is None else sign * tenant.max_priority

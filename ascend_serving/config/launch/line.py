@@ -59,7 +59,7 @@ class LaunchLine:
     # Flags that take no effect under our scheduler, and old ones that take none at all.
     scheduler_flags: tuple[str, ...] = ()
     old_flags: Mapping[str, Any] = field(default_factory=dict)
-    key_tenants: tuple[str, ...] = ()  # those that have an API key
+    key_tenants: tuple[str, ...] = ()  # the tenants that have an API key
     # An offline batch is queued whole on purpose, so it gets no default queue limits.
     serves_http: bool = True
 

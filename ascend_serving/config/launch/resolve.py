@@ -37,7 +37,7 @@ SERVER_QUEUE = QueueLimits(requests=16_384, tokens=32_000_000, wait=600.0)
 @dataclass(frozen=True)
 class Launch:
     policy: Settings | None  # None leaves the scheduler alone
-    budget: int  # as documented; `policy.step_tokens` is what a step may hold
+    budget: int  # --max-num-batched-tokens as the user sees it; a step holds `policy.step_tokens`
     buffer_tokens: int  # vLLM's own max_num_batched_tokens, which sizes its buffers
     seats: int
     prefix_caching: bool | None  # None leaves it to vLLM

@@ -54,7 +54,7 @@ def choose_scheduler(line: LaunchLine, config: OurKeys) -> SchedulerChoice:
             f"{SCHEDULER}.enabled and {other.selected_by} each select a scheduler. {other.advice}"
             for other in others
         ]
-    # Such a line asks for a graph mode and names its scheduler, so it runs as it always has.
+    # Turbo graph mode implies our scheduler, unless the line selects the recompute scheduler.
     by_turbo = turbo.enabled and not recomputes(line.additional_config, line.kv_role)
     implied = by_turbo or line.scheduling_policy == "wfq"  # only our scheduler knows wfq
     ours = bool(implied if keys.enabled is None else keys.enabled) and not others
@@ -76,7 +76,7 @@ def _merge(
 
 
 def read_scheduler_keys(additional_config: Mapping[str, Any]) -> SchedulerKeys:
-    """Wherever the line has them, for a command that has no launch to resolve yet."""
+    """The scheduler's section, top-level or nested, for a command that resolves no launch."""
     config = read_our_keys(without_retired(additional_config))
     turbo = config.ascend_turbo_graph_config
     return (

@@ -63,7 +63,7 @@ def read_tenant_keys(data: bytes | None = None) -> dict[bytes, str]:
 
 
 def salvage_tenant_keys(data: bytes) -> dict[bytes, str]:
-    """Those that a bad file still lists beyond doubt."""
+    """The valid entries of a file that has errors, so that a removed key is still revoked."""
     return _scan(data.decode("utf-8-sig", errors="replace"))[0]
 
 

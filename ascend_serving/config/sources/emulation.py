@@ -3,8 +3,8 @@
 import json
 import os
 
-# Holds the profile as JSON. vLLM's processes inherit it, and choose their platform by it.
 EMULATED_HOST = "EmulatedOffload"  # the connector that stands in for a host tier
+# Holds the profile as JSON. vLLM's processes inherit it, and choose their platform by it.
 PROFILE_VARIABLE = "_ASCEND_SERVING_EMULATED_PROFILE"
 PLATFORM = "ascend_serving.simulation.emulation.platform.EmulatedPlatform"
 

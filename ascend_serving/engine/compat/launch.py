@@ -25,7 +25,7 @@ LOAD_CHAT_TEMPLATE = Symbol(
     "vllm.entrypoints.chat_utils:load_chat_template(chat_template)",
 )
 RUST_FRONTEND = Symbol("vllm.envs:VLLM_USE_RUST_FRONTEND")
-# A request has one of two kinds of parameters, so these are read wherever they are found.
+# We read these with getattr, since a request has either kind. Only the check would see a rename.
 REQUEST_FIELDS = (
     *(
         Symbol(f"vllm.sampling_params:SamplingParams.{name}")
@@ -82,7 +82,7 @@ def captures_full_batch() -> bool:
 
 
 def policy_flags(args: Any) -> dict[str, Any]:
-    """Those that this vLLM has, with their defaults."""
+    """The `POLICY_FLAGS` that this vLLM has, with their defaults."""
     return {flag.name: getattr(type(args), flag.name) for flag in POLICY_FLAGS if flag.exists}
 
 

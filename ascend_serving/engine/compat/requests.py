@@ -9,7 +9,7 @@ _INPUTS = "vllm.v1.engine.input_processor:InputProcessor"
 PROCESS_INPUTS = Symbol(f"{_INPUTS}.process_inputs(self, request_id, prompt, params, ...)")
 VALIDATE_PARAMS = Symbol(f"{_INPUTS}._validate_params(self, params, ...)")
 VALIDATION_ERROR = Symbol("vllm.exceptions:VLLMValidationError")
-# It is gone where the V1 model runner is.
+# vLLM removed this switch together with the V1 model runner.
 RUNNER_CHOICE = Symbol("vllm.config:VllmConfig.use_v2_model_runner", before="0.35")
 
 # The V2 model runners keep these lists in tables of a fixed width, and die of a longer one.

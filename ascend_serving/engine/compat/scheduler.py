@@ -135,7 +135,7 @@ def hooked_scheduler() -> Any:
             self._last_displaced: list[Any] = []
             # By request, the tokens that the turn which ended in this step wrote.
             self._ended_turns: dict[Any, int] = {}
-            self.connector_works_ahead = False  # until it is seen to
+            self.connector_works_ahead = False  # until it loads or looks up asynchronously
             self._connector_answers: dict[tuple[str, int], tuple[int | None, bool]] = {}
             self._misses: dict[str, tuple[int, float]] = {}  # past how many tokens, and when
             self._offered_loads: list[Any] = []
@@ -209,7 +209,7 @@ def hooked_scheduler() -> Any:
             most, each_step = config.max_num_inflight_kv_loads, config.max_async_kv_loads_per_step
             return begun < (most or math.inf) and in_step < (each_step or math.inf)
 
-        # The policy keeps these two. A load that vLLM refused would stop everyone offered after it.
+        # The policy enforces these two limits. If vLLM refused a load, it would skip all after it.
 
         def _admits_inflight_kv_load(self) -> bool:
             return True

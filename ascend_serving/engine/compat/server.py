@@ -26,7 +26,7 @@ _MEDIA = (
     "vllm.entrypoints.chat_utils",
 )
 
-# Starting and stopping. The launch hooks read these settings wherever a command has them.
+# Starting and stopping. We read these settings with getattr, so only the check would see a rename.
 FRONTEND_SETTINGS = tuple(
     Symbol(*(f"vllm.entrypoints.{at}.cli_args:FrontendArgs.{name}" for at in _CLI_ARGS))
     for name in ("middleware", "chat_template", "default_chat_template_kwargs")

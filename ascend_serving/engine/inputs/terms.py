@@ -25,7 +25,7 @@ class ServiceTier(Enum):
 
 @dataclass(frozen=True)
 class Caller:
-    """What the HTTP call says. In process it says nothing."""
+    """Who sent an HTTP call, by its key, headers and body. With no server, all are defaults."""
 
     tenant: str | None = None
     by_key: bool = False  # then nothing in the request can overrule it

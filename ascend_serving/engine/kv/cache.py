@@ -20,7 +20,7 @@ MARK_TOKENS = 128
 
 
 class KvCache:
-    """With prefix caching off, or with a free list that is not ours."""
+    """Does nothing: it serves with prefix caching off, or where vLLM keeps its own free list."""
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler

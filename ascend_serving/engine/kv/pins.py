@@ -89,7 +89,7 @@ class Pins:
         return Request(request_id, tokens, params, None, cache_salt=salt, block_hasher=self._hasher)
 
     def keep_apart(self, request: Request, tenant: str) -> None:
-        """Let it hit only its tenant's own blocks, and those of the pins that serve everyone."""
+        """Let a request hit only its tenant's blocks, and those of the pins that serve everyone."""
         if request.request_id == self._computing:
             return
         if read_terms(request) is None:  # a server salts its requests itself

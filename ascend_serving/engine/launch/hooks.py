@@ -1,4 +1,4 @@
-"""Wrap the vLLM methods that all four ways in pass through."""
+"""Wrap the vLLM methods that every launch passes through, from a command or from Python."""
 
 import argparse
 import contextlib
@@ -181,7 +181,7 @@ def _create_engine_config(
         if _concerns_us(args) or has_middleware:
             _check_vllm(serves_http=has_middleware and args.from_command_line)
         if _concerns_us(args):
-            # Only now, since it imports what the check has just found.
+            # Imported after the check, which names what is missing instead of an ImportError.
             from ascend_serving.engine.launch.configure import configure
 
             return configure(

@@ -20,7 +20,7 @@ from ascend_serving.engine.log import logger
 from ascend_serving.scheduler.ranks.policy import RankPolicy, Report
 
 _REPORT_BYTES = 2048
-# Ranks whose reports have different fields sign different rolls.
+# This key counts the ranks. It names the report's fields, so another version's rank is not counted.
 _ROLL = f"ascend_serving/{Report()!r}"
 _ALONE = "Each rank prices its steps alone, since %s. To have them prefill in the same steps, %s."
 
@@ -50,13 +50,15 @@ class Exchange:
 
     @property
     def _start_key(self) -> str:
-        """A new one for each spell of sharing, since a slow rank may yet delete the last."""
+        """A new key each time that sharing starts, since a slow rank may yet delete the old one."""
         return f"{_ROLL}/{self._spells}"
 
     def _ask(self) -> None:
         if not self._has_asked and self._policy.needs_others():
             self._has_asked = True
-            self._store.compare_set(self._start_key, "", str(self._turn + 1))  # the first stands
+            self._store.compare_set(
+                self._start_key, "", str(self._turn + 1)
+            )  # the first write wins
 
     def _was_asked(self) -> bool:
         """Only what was written before vLLM's all-reduce counts: all ranks see that alike."""
@@ -65,7 +67,7 @@ class Exchange:
 
     @functools.cached_property
     def _all_signed(self) -> bool:
-        """Ranks sign before vLLM's all-reduce and count after it, so all get the same count."""
+        """Ranks add themselves before vLLM's all-reduce and count after it, so all agree."""
         signed, size = self._store.add(_ROLL, 0), self._core.dp_group.size()
         if signed == size:
             logger.info(

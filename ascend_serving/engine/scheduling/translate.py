@@ -11,7 +11,7 @@ from ascend_serving.scheduler.settings import Engine, PolicyName, Settings
 
 
 def terms_of(request: Any, settings: Settings) -> Terms:
-    """Those that the server decided. In process, there is only what the request claims."""
+    """The terms that the server decided. With no server, the request's own claims count."""
     params = request.sampling_params or request.pooling_params
     return read_terms(request) or decide(Caller(), settings, params, request.priority)
 

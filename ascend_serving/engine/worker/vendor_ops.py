@@ -85,7 +85,7 @@ def left_to_vendor(config: Any, device: Device, model: Any) -> dict[str, str]:
 
 
 def spans_launches(config: Any) -> bool:
-    """Each node then reads a line of its own, and one without our keys never runs our code."""
+    """Whether a replica spans nodes. One launched without our keys would never join a gather."""
     return config.parallel_config.nnodes_within_dp > 1
 
 

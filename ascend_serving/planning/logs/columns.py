@@ -26,7 +26,7 @@ _COLUMNS = {
 
 
 class Kind(NamedTuple):
-    """What few lines differ in."""
+    """The fields of a line that take few values. A row stores only its combination's number."""
 
     outcome: Outcome
     has_token: bool

@@ -115,7 +115,7 @@ class RankLimits:
 
 
 def _outranked(parts: Sequence[Places], granted: Counter[int]) -> Iterator[tuple[int, str]]:
-    """Those whose places the requests that got none would take, were they on the same rank."""
+    """The running requests that a more urgent one would displace, were both on one rank."""
     wanted = [each for rank, part in enumerate(parts) for each in part.wanted[granted[rank] :]]
     held = [(at, rank, id_) for rank, part in enumerate(parts) for id_, at in part.yield_at.items()]
     held.sort(key=lambda each: each[0])
@@ -155,7 +155,7 @@ async def _queued_on(ranks: Sequence[Rank]) -> dict[Job, int]:
 
 
 def _excess(queued: Collection[Job], settings: Settings, spared: Collection[Job]) -> Iterator[Shed]:
-    """Those that one engine would have shed, had all of these arrived there."""
+    """The requests that one engine would have shed, had all of these arrived there."""
     backlog, order = Backlog(), make_order(replace(settings, order=OrderName.ARRIVAL))
     backlog.configure(settings, order)
     for job in sorted(queued, key=lambda job: job.arrival):

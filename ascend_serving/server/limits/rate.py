@@ -8,7 +8,7 @@ from ascend_serving.server.limits.token_buckets import MINUTE, TokenBuckets
 
 
 class Meter:
-    """One call's standing with its tenant's buckets.
+    """What one call has been charged in its tenant's two buckets.
 
     One bucket holds all that the tenant has used, and admits its background work. The other leaves
     that work out, and admits the rest. So background work never refuses an urgent call, and it
@@ -22,7 +22,7 @@ class Meter:
         self.paid = 0.0
 
     def reserve(self, prompts: int, outputs: int) -> None:
-        """A call that is larger than the limit waits for all of it, and the excess is a debt."""
+        """A call larger than the limit needs an empty bucket, and its excess delays later calls."""
         room = min(max(1, prompts + outputs), self._limit)
         tokens = max(room, prompts)
         if wait := self._buckets.charge(self._names, self._limit, tokens, needs_room=room):

@@ -34,7 +34,7 @@ def is_log(head: bytearray) -> bool:
 
 def read_log(texts: Iterable[bytes], warn: Callable[[str], None]) -> Trace:
     numbers = {name: array(kind) for name, kind in _COLUMNS.items()}
-    codes: dict[tuple[Any, ...], int] = {}  # few requests differ in their labels
+    codes: dict[tuple[Any, ...], int] = {}  # each distinct set of labels is stored once
     labelled, completed, prefixes = array("i"), array("b"), PrefixWriter()
     for line in _wanted(parse_log(texts, warn), warn):
         if len(labelled) == MAX_LINES:

@@ -1,6 +1,6 @@
 """N-gram speculation, which the standalone runner lacks.
 
-Each position is sampled as if it had no draft, and the samples are kept up to the first surprise.
+Each position is sampled as if it had no draft, and the samples are kept up to the first mismatch.
 That accepts as many n-gram drafts as rejection sampling, and it leaves the text unchanged.
 """
 

@@ -44,7 +44,7 @@ def verify_drafts(
     use_fp64_gumbel: bool,
     **_synthetic: Any,
 ) -> Tensor:
-    """Sample each position as if it had no draft, and keep the samples up to the first surprise.
+    """Sample each position as if it had no draft, and keep the samples up to the first mismatch.
 
     For n-gram drafts this accepts as many as rejection sampling, and it leaves the text unchanged.
     Each generator in `sampling` stands at its request's bonus token, which follows the drafts.
