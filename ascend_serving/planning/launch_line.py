@@ -1,12 +1,13 @@
 """The launch line that a plan recommends: the user's flags, with the target and the cards."""
 
 import argparse
+import copy
 import json
 import shlex
 from collections.abc import Callable
 from typing import Any
 
-from ascend_serving.config.schema import SCHEDULER
+from ascend_serving.config.schema import SCHEDULER, TURBO
 from ascend_serving.profiles.estimate.precision import FORMATS
 from ascend_serving.profiles.profile import Profile
 
@@ -24,13 +25,15 @@ def with_target(
 
     An attainment among the `flags` holds for every tenant.
     """
-    keys = {**(line.additional_config.get(SCHEDULER) or {}), "slo": slo}
+    config = copy.deepcopy(dict(line.additional_config))
+    nested = (config.get(TURBO) or {}).pop(SCHEDULER, None)
+    keys = {**(config.get(SCHEDULER) or {}), **(nested or {}), "slo": slo}
     defaults: dict[str, Any] = {"enabled": True}
     if "enable_chunked_prefill" not in keys:
         defaults["chunked_prefill_enabled"] = True
     if line.enable_prefix_caching is not False:  # the documented rules would turn it off
         defaults["constraints"] = "engine"
-    config = {**line.additional_config, SCHEDULER: defaults | keys}
+    config[SCHEDULER] = defaults | keys
     for_all = {key: value for key, value in flags.items() if key == "attainment"}
     return with_slos(config, lambda each: each | for_all)
 

@@ -457,6 +457,13 @@ def test_the_time_left_is_that_of_the_slowest_search_or_of_all_that_wait():
     assert seconds_left([quarter_done, *[not_begun] * 3], 2, now=112) == (28 + 3 * 40) / 2
 
 
+def test_keys_count_in_either_of_their_two_places(capsys):
+    nested = {"ascend_scheduler_config": {"slo": {"ttft_ms": 7, "tpot_ms": 9}}}
+    keys = {"ascend_scheduler_config": {"enabled": True}, "ascend_turbo_graph_config": nested}
+    _, (plan,), _ = planned(capsys, f"{SHORT} --tpot-ms 1" + flag("additional-config", **keys))
+    assert (plan["ttft_ms"], plan["tpot_ms"]) == (7, 1)
+
+
 def test_background_tenants_stay_in_the_load(capsys):
     config = json.dumps({"ascend_scheduler_config": {"tenants": {"night": {"background": True}}}})
     words = "plan --requests 200 --tenant-mix chat:1,night:1 --ttft-ms 1 --tpot-ms 1"

@@ -78,9 +78,5 @@ def _merge(
 def read_scheduler_keys(additional_config: Mapping[str, Any]) -> SchedulerKeys:
     """The scheduler's section, top-level or nested, for a command that resolves no launch."""
     config = read_our_keys(without_retired(additional_config))
-    turbo = config.ascend_turbo_graph_config
-    return (
-        config.ascend_scheduler_config
-        or (turbo and turbo.ascend_scheduler_config)
-        or SchedulerKeys()
-    )
+    turbo = config.ascend_turbo_graph_config or TurboKeys()
+    return _merge(config.ascend_scheduler_config, turbo.ascend_scheduler_config)[0]

@@ -11,7 +11,6 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
-from vllm.logger import init_logger
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutputs
@@ -23,6 +22,7 @@ from ascend_serving.engine.compat.scheduler import hooked_scheduler, serve_at_re
 from ascend_serving.engine.kv.cache import make_cache
 from ascend_serving.engine.kv.pins import Pins
 from ascend_serving.engine.launch.resolved import keeps_tenants_apart, launch_of
+from ascend_serving.engine.log import logger
 from ascend_serving.engine.protocol import refusal_output
 from ascend_serving.engine.ranks import exchange
 from ascend_serving.engine.scheduling import control, status
@@ -37,7 +37,6 @@ from ascend_serving.scheduler.policy import Policy
 from ascend_serving.scheduler.ranks.policy import RankPolicy
 from ascend_serving.scheduler.settings import Settings
 
-logger = init_logger("vllm.ascend_serving")
 HookedScheduler: Any = hooked_scheduler()
 status.install()
 control.install()

@@ -84,6 +84,6 @@ def as_page(sections: Iterable[Section]) -> str:
             keys = (markup.key(*charts.symbol(i), label) for i, label in enumerate(reports))
             with charts.style():
                 drawn = [markup.figure(*c) for c in charts.latency_charts([*reports.values()])]
-            body += f"<h3>Typical traffic, with each scheduler at its own capacity</h3><p>{''.join(keys)}</p>"
-            body += markup.grid(drawn)
+            body += "<h3>Typical traffic, with each scheduler at its own capacity</h3>"
+            body += f"<p>{''.join(keys)}</p>{markup.grid(drawn)}"
     return markup.page("plan", body)

@@ -3,21 +3,19 @@
 from dataclasses import dataclass
 from typing import Any
 
-from vllm.logger import init_logger
 from vllm.utils import length_from_prompt_token_ids_or_embeds
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from ascend_serving.engine.compat import emulation as compat
+from ascend_serving.engine.log import logger
 from ascend_serving.scheduler.cost.model import Work
 from ascend_serving.simulation.emulation.connector import WorkerConnector
 from ascend_serving.simulation.emulation.device import Device, sleep_until
 from ascend_serving.simulation.emulation.filler import Answer, Filler
 from ascend_serving.simulation.emulation.launch import emulated_profile
 from ascend_serving.simulation.emulation.speculation import Speculation
-
-logger = init_logger("vllm.ascend_serving")
 
 
 class EmulatedExecutor(UniProcExecutor):
