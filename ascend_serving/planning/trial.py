@@ -210,7 +210,7 @@ class Users:
             for running in _looks(run, count(step=_LOOK_SECONDS)):
                 score = goal.score(so_far := scored + loop.scored, run.now)
                 judged = sum(goal.target_of(record) is not None for record in so_far)
-                if score.is_overdue or (1 - score.attainment) * judged > allowed:
+                if score.is_overdue or round((1 - score.attainment) * judged) > allowed + 1e-6:
                     return None
                 most = max(most, running)
                 if loop.has_ended:

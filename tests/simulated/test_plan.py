@@ -17,7 +17,7 @@ from ascend_serving.planning import trial
 from ascend_serving.planning.arithmetic import Costs
 from ascend_serving.planning.reports.plans import Plan, Splits
 from ascend_serving.planning.sample import Part, Sample, busiest_hour, take_sample, worst_burst
-from ascend_serving.planning.score import Goal
+from ascend_serving.planning.score import Goal, Score
 from ascend_serving.planning.sizing import Capacity, Sizing
 from ascend_serving.planning.trial import Arrivals, Held
 from ascend_serving.planning.tuner import BUDGET, BUDGETS, HOLD, INTERVAL, Tuner, climb
@@ -28,7 +28,8 @@ from ascend_serving.simulation.coasting import Coasting
 from ascend_serving.simulation.loop import Simulation
 from ascend_serving.simulation.replica import make_replica
 from ascend_serving.traces.run import Outcome, Record
-from ascend_serving.traces.synthetic import synthetic
+from ascend_serving.traces.sessions import Sessions
+from ascend_serving.traces.synthetic import synthetic, synthetic_agents
 from ascend_serving.traces.trace import Trace
 from tests.support.deployments import EXPERTS, SLO, flag, node
 from tests.support.harness import PLAIN as PROFILE
@@ -485,6 +486,19 @@ def test_agents_are_planned_as_users_with_the_range_that_the_profiles_error_impl
     assert code == 0 and least <= plan["users_per_replica"] <= most and least < most
     none, small, large = plan["users_by_host_gib"].values()
     assert plan["users_per_replica"] == none <= small <= large
+
+
+@pytest.mark.parametrize(("misses", "is_held"), [(6, True), (7, False)])
+def test_users_are_held_at_exactly_their_attainment(misses, is_held):
+    class Missing(Goal):
+        def score(self, records, now=np.inf):
+            missed = sum(record.outcome is Outcome.COMPLETED for record in records[:misses])
+            share = 1 - missed / max(1, len(records))
+            return Score(share, {"*": share} if share < 0.9 - 1e-9 else {}, 0, False)
+
+    sessions = Sessions.of(synthetic_agents(10, 0).scaled(0.05, 0.02), np.inf)
+    held = trial.Users(sessions, COSTS, 60).holds(2, replica(), Missing(TARGET), 0)
+    assert bool(held) is is_held
 
 
 def test_a_plan_says_when_its_profile_is_only_estimated_and_what_its_error_may_cost():
