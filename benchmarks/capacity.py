@@ -6,8 +6,8 @@ docs/benchmarks.md says what goes into the folder TRACES.
 
 Ours gets only the target, with the queue limits lifted. Mooncake logs arrivals in clumps about 3 s
 apart, which are spread evenly. Agents run with their sub-agents, in a context of 128,000 tokens.
-vLLM's results are kept in `results/`. On two cores of a 2 GHz Xeon, the first run takes 75 minutes.
-Ours accounts for 25 of them, and for 3 with --quick, which runs conv-32b and code-32b.
+vLLM's results are kept in `results/`. The first run takes about an hour on two cores, mostly for
+the agents. --quick runs only conv-32b and code-32b.
 """
 
 import argparse
