@@ -54,10 +54,9 @@ class Goal:
         return self._settings.label(record.tenant or "")
 
     def target_of(self, record: Record) -> Target | None:
-        tenant = self._settings.tenant(record.tenant or "")
-        target = tenant.target or self.target
+        target = self._settings.target_of(record.tenant or "")
         is_set = min(target.ttft, target.tpot) < math.inf
-        return target if is_set and not (record.background or tenant.background) else None
+        return target if is_set and not self.is_background(record) else None
 
     def is_background(self, record: Record) -> bool:
         return record.background or self._settings.tenant(record.tenant or "").background

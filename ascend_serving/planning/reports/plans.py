@@ -173,9 +173,9 @@ class Plan:
         """Each tenant's share within its own target, on a full replica of each scheduler."""
         rows: dict[str, dict[str, str]] = {}
         for label, report in self.reports.items():
-            for part in (
-                part for part in report.classes if "priority" not in part.name.split()[:2]
-            ):
+            for part in report.classes:
+                if part.name.startswith(("priority ", "no priority")):
+                    continue
                 blank = {"TTFT/TPOT ms": part.target or "none"} | dict.fromkeys(self.reports, "-")
                 share = "keeps up" if part.attainment is None else f"{part.attainment:.1%}"
                 rows.setdefault(part.name, blank)[label] = share

@@ -84,10 +84,10 @@ def _within(report: Report) -> str:
 def _shortfalls(runs: Mapping[str, Report]) -> list[str]:
     """A share of all requests can hide a small tenant's."""
     return [
-        f"Under {label}, {name} falls short of its attainment, with {share:.0%}."
+        f"Under {label}, tenant {tenant} falls short of its attainment, with {share:.0%}."
         for label, run in runs.items()
         for tenant, share in (run.short or {}).items()
-        if (name := tenant != EVERYONE_ELSE and f"tenant {tenant}")
+        if tenant != EVERYONE_ELSE
     ]
 
 
