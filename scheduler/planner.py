@@ -189,10 +189,8 @@ class Planner(Queues):
     def _risks(
         self, step: NextStep, decoding: Collection[Job], start: float, urgency: float | None
     ) -> list[Risk]:
-        gap = step.plain / step.tokens_each
-        return risks_of(
-            decoding, start, gap, self._usage.answer, self._forecast.lengths.short, urgency
-        )
+        gap, answer = step.plain / step.tokens_each, self._usage.answer_beside(decoding)
+        return risks_of(decoding, start, gap, answer, self._forecast.lengths.short, urgency)
 
     def _admission(self, decoding: Collection[Job], now: float) -> Admission:
         landed = [job for job in self.landed if not self.quotas.holds(job)]

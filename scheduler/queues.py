@@ -19,7 +19,8 @@ from .order.ranked import RankedQueue
 from .settings import NEED_RESTART, Engine, Settings
 from .step.bids import Bids
 
-_CACHE_LOOKUPS_PER_STEP = 4
+# A lookup takes time for each token that it finds. A step makes this many, of up to these tokens.
+_LOOKUPS_PER_STEP, _LOOKUP_TOKENS = 4, 1024
 
 
 class Queues:
@@ -49,6 +50,7 @@ class Queues:
         self._background: dict[Job, None] = {}  # of those that decode
         self._refused: dict[Job, None] = {}  # the engine left their last grant unused
         self._to_look_up: deque[Job] = deque()
+        self._lookups = 0.0  # that this step may still make
         self._to_find_on_host: dict[Job, None] = {}
         self._load_cost = LoadCost()
         self._shed: list[Shed] = []
@@ -160,12 +162,16 @@ class Queues:
 
     def _refresh_cached(self) -> None:
         """Prefixes enter and leave the cache while jobs wait, so look a few up again in turn."""
-        for _ in range(min(_CACHE_LOOKUPS_PER_STEP, len(self._to_look_up))):
+        self._lookups = min(self._lookups + _LOOKUPS_PER_STEP, _LOOKUPS_PER_STEP)
+        for _ in range(len(self._to_look_up)):
+            if self._lookups < 1:
+                break
             job = self._to_look_up.popleft()
             if job in self.waiting and not job.admitted:
                 self._to_look_up.append(job)
                 before = job.cached
-                self._view.lookup(job)
+                self._view.lookup(job, keep=job not in self.gate.held)
+                self._lookups -= max(1, job.cached / _LOOKUP_TOKENS)
                 if job.cached != before:
                     self._line_up(job)
 

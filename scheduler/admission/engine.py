@@ -19,8 +19,11 @@ class EngineView(Protocol):
     def draft_tokens(self) -> int:
         """Those that the next step will verify."""
 
-    def lookup(self, job: Job) -> int:
-        """Bring `job.cached` up to date. Returns how many of those blocks others hold already."""
+    def lookup(self, job: Job, keep: bool = True) -> int:
+        """Bring `job.cached` up to date. Returns how many of those blocks others hold already.
+
+        With `keep`, they are the last to be evicted.
+        """
 
     def hits_at_stake(self, promised: int, blocks: int) -> float:
         """The mean hits a second that these blocks promise, the next to go after the `promised`."""

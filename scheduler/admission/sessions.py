@@ -17,7 +17,9 @@ from .engine import EngineView
 _FREE_SHARE = 1 / 7
 # The longest hold, in times that the device needs to compute every live session once.
 # A longer one gives more turns a minute, and longer waits.
-_ROTATION = 1.25
+_ROTATION = 1.45
+# A session that has lost this part of its history is cold: to compute that would evict the next.
+_LOST = 0.05
 _OF_MAX_WAIT = 2 / 3  # the rest is for the queue, or a held request would be refused
 _REVIEW_SECONDS = 1.0
 _RECENT_TURNS = 64
@@ -32,6 +34,7 @@ class SessionGate:
             engine.total_blocks * engine.max_length / engine.blocks_for(engine.max_length)
         )
         self._length = 0.0  # of a recent turn that continued a session
+        self._held_work = 0.0  # the seconds to compute those who are held, as a mean
         self._paid_by = self.review_at = -math.inf
 
     def arrived(self, job: Job) -> None:
@@ -45,8 +48,11 @@ class SessionGate:
         if job.history > cached:
             seconds = self._cost.prefill_time(cached, job.history - cached)
             self.recomputed += seconds
+            # The hold moves slowly. If it fell as sessions came in, it would let in all the others.
+            weight = seconds / (seconds + 2 * self._refill)
+            self._held_work += weight * (sum(map(self._work, self.held)) - self._held_work)
             paid_by = max(self._paid_by, now) + seconds / _FREE_SHARE
-            self._paid_by = min(paid_by, now + self._burst + self._rotation)
+            self._paid_by = min(paid_by, now + self._burst + 2 * self._rotation)
 
     def review(
         self, settings: Settings, running: Collection[Job], starting: Collection[Job], now: float
@@ -81,7 +87,9 @@ class SessionGate:
 
     def _longest_hold(self, now: float) -> float:
         """The time until recomputing is back within its free part, after a first burst."""
-        return max(0.0, self._paid_by - now - self._burst) if self._paid_by > now else 0.0
+        if self._paid_by <= now:
+            return 0.0
+        return min(self._rotation, max(0.0, self._paid_by - now - self._burst))
 
     @property
     def _burst(self) -> float:
@@ -95,7 +103,7 @@ class SessionGate:
 
     @property
     def _rotation(self) -> float:
-        return _ROTATION * (self._refill + sum(map(self._work, self.held)))
+        return _ROTATION * (self._refill + self._held_work)
 
     @property
     def fit(self) -> float:
@@ -110,7 +118,8 @@ class SessionGate:
 
 
 def _is_cold(job: Job) -> bool:
-    return job.to_compute > job.prefill / 2
+    lost = job.to_compute - (job.prefill - job.history)
+    return job.to_compute > job.prefill / 2 or lost > _LOST * job.prefill
 
 
 def _delayed_by(job: Job, active: Collection[Job], settings: Settings) -> int:

@@ -26,6 +26,7 @@ _UNSEEN = (10_000, 500_000, 2, 0)
 # Until steps show what a token costs, prompts are still compared by their lengths.
 _LEAST_PER_TOKEN = 1e-6
 _MEMORY_STEPS = 64  # of each size
+_STALL_STEPS = 2000  # for which a stall is remembered
 _REFIT_EVERY = 16
 _YOUNG_STEPS = 4  # of each size
 # How fast the device's speed and the model's error follow each step.
@@ -83,6 +84,7 @@ class CostModel:
 
     def __init__(self, graph_sizes: tuple[int, ...] = ()) -> None:
         self.error = 0.1  # mean relative error
+        self.stall = 0.0  # the most that a recent step overran, by taking over twice its time
         # The largest prefill that a prediction can be trusted for: twice the largest seen.
         self.trusted_tokens = 2 * TILE
         self._graph_sizes = sorted(graph_sizes)
@@ -158,6 +160,8 @@ class CostModel:
             surprise = max(-_MAX_SURPRISE, min(_MAX_SURPRISE, seconds / predicted - 1))
             self.error += _LEARNING_RATE * (abs(surprise) - self.error)
             if seen > _YOUNG_STEPS:
+                overrun = seconds - predicted if seconds > 2 * predicted else 0.0
+                self.stall = max(overrun, self.stall * (1 - 1 / _STALL_STEPS))
                 scale, seconds = predicted, predicted * (1 + surprise)
             # At a new size the shape is in doubt, not the speed. If the speed took the blame for a
             # growing batch, the shape would never see its own error.

@@ -1,7 +1,7 @@
 """Where the device's time goes: to whom in one step, and to what while prompts wait."""
 
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from ..job import TYPICAL_OUTPUT, Job, Payer
 from .model import CostModel, Work
@@ -48,6 +48,13 @@ class Usage:
     def answered(self, tokens: int) -> None:
         self._answers = min(self._answers + 1, HISTORY)
         self.answer += (tokens - self.answer) / self._answers
+
+    def answer_beside(self, running: Iterable[Job]) -> float:
+        """The first answers to end are the shortest, so until many have, the running count too."""
+        if self._answers == HISTORY:
+            return self.answer
+        written = sum([job.generated for job in running if not job.background])
+        return self.answer + written / self._answers
 
     def record(self, seconds: float, prefill: float, unused: float, starts: int) -> None:
         """A step while prompts waited. They got `prefill` of it, and could have had `unused`."""

@@ -116,9 +116,12 @@ class Bids:
 
         prices, ahead = [], 0.0
         for job in jobs:
-            waited = self.start - job.arrival - job.held
-            wait = 0.0 if job.generated else waited + ahead + self.alone(job)
-            used = wait / (AIM * max(job.max_ttft, stretched))
+            limit = max(job.max_ttft, stretched)
+            # One long pause, such as a compilation, must not make every prompt overdue.
+            stall = min(self.cost.stall, 2 * (1 - AIM) * limit)
+            left = self.cost.at_worst(ahead + self.alone(job)) + stall
+            wait = 0.0 if job.generated else self.start - job.arrival - job.held + left
+            used = wait / (AIM * limit)
             prices.append(_LATENESS * math.sqrt(used) / max(_TINY, 1 - used) / job.ttfts[-1])
             self.overdue |= used >= 1
             ahead += sample[job] * (self.work(job) + overhead)

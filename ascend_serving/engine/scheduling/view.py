@@ -31,11 +31,11 @@ class View:
     def draft_tokens(self) -> int:
         return sum([len(request.spec_token_ids) for request in self._scheduler.running])
 
-    def lookup(self, job: Job) -> int:
+    def lookup(self, job: Job, keep: bool = True) -> int:
         request = self._requests[job.id]
         spare = self._scheduler.chunk_alignment > 1  # an aligned prompt never ends on one token
         blocks, job.cached, job.shared_prefix = kv.find_hit(self._scheduler, request, spare)
-        self._cache.wants(job.id, blocks)
+        self._cache.wants(job.id, blocks if keep else [])
         return sum([block.ref_cnt > 0 for block in blocks])
 
     def leader(self, job: Job, prefilling: Collection[Job]) -> Job | None:
