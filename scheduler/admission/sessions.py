@@ -17,7 +17,7 @@ from .engine import EngineView
 _FREE_SHARE = 1 / 7
 # The longest hold, in times that the device needs to compute every live session once.
 # A longer one gives more turns a minute, and longer waits.
-_ROTATION = 1.45
+_ROTATION = 1.35
 # A session that has lost this part of its history is cold: to compute that would evict the next.
 _LOST = 0.05
 _OF_MAX_WAIT = 2 / 3  # the rest is for the queue, or a held request would be refused

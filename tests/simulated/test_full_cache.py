@@ -103,6 +103,34 @@ def test_status_says_how_many_sessions_fit_and_wait_and_those_who_leave_are_forg
 
 
 @pytest.mark.slow
+def test_a_session_that_lost_part_of_its_history_is_held_and_gives_up_the_rest():
+    run = overflowing(ours(FLAGS, KV, slo=SLO))
+    gate, partly_cached = run.scheduler.planner.gate, set()
+    with run.clock():
+        while run.advance():
+            partly_cached |= {job for job in gate.held if job.cached > job.prefill / 2}
+    assert partly_cached and np.median([job.cached for job in partly_cached]) < 1000
+
+
+def test_long_prompts_that_wait_are_looked_up_less_often(monkeypatch):
+    """One answer has the only seat, and eight prompts with its history wait."""
+    rows = [(0, 16_384, 300)] + [(3, 16_500, 2)] * 8
+    made = trace(*rows, prefixes=[list(range(32))] * len(rows))
+    run = Watched(made, ours(f"{FLAGS} --max-num-seqs 1", KV, slo=SLO))
+    run.until(lambda: len(run.scheduler.planner.waiting) == 8)
+    view, found = run.scheduler.view, []
+    lookup = view.lookup
+    monkeypatch.setattr(
+        view, "lookup", lambda job, **k: found.append(job.cached) or lookup(job, **k)
+    )
+    monkeypatch.setattr("ascend_serving.scheduler.policy._SEATS_FULL_SECONDS", 0)
+    with run.clock():
+        for _ in range(100):
+            run.advance()
+    assert 0 < sum(found) / 100 < 16_384 + 5000  # the next to start, and a few short ones' worth
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("policy", "label", "few", "many"),
     [("priority", "priority", -1, 0), ("wfq", "tenant", "quiet", "busy")],

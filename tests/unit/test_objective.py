@@ -1,5 +1,6 @@
 """Bids, charges and the choice between them, on plain data."""
 
+import copy
 import math
 
 import pytest
@@ -27,8 +28,8 @@ def job(arrival=0.0, prefill=1000, target=TARGET, **fields):
     return made
 
 
-def bids_at(now, *jobs):
-    queue, bids = RankedQueue(), Bids(COST, now)
+def bids_at(now, *jobs, cost=COST):
+    queue, bids = RankedQueue(), Bids(cost, now)
     for each in jobs:
         queue.put(each, each.arrival)
     bids.weigh_queue(queue, (), Usage(), free_places=256)
@@ -40,6 +41,30 @@ def test_a_bid_rises_to_the_deadline_falls_there_and_has_no_limit_at_the_bound()
     early, near, lost, later, bound = (bids_at(t, prompt).rate(prompt) for t in (0, 1.8, 2, 15, 19))
     assert 0 < early < near > lost
     assert lost < later < bound / 1000
+
+
+@pytest.mark.parametrize(("stall", "overdue_at"), [(0, 18.9), (1, 17.9), (600, 16.9)])
+def test_a_prompt_keeps_a_recent_stall_in_hand_but_not_a_long_pause(stall, overdue_at):
+    cost, prompt = copy.deepcopy(COST), job()
+    cost.observe(Work().with_chunk(0, 1024), 0.1074 + stall)
+    before, after = (bids_at(overdue_at + by, prompt, cost=cost) for by in (-0.1, 0.1))
+    assert after.overdue and not before.overdue
+
+
+def test_a_stall_is_forgotten():
+    cost = copy.deepcopy(COST)
+    for seconds in [1] + [0.01] * 6000:
+        cost.observe(Work().with_chunk(0, 128), seconds)
+    assert 0 < cost.stall < 0.1
+
+
+def test_answers_that_have_yet_to_end_count_towards_the_mean_length():
+    usage, running = Usage(), [job(generated=800)] * 10
+    usage.answered(100)
+    assert usage.answer_beside(running) > 800 > usage.answer
+    for _ in range(1000):
+        usage.answered(100)
+    assert usage.answer_beside(running) == pytest.approx(100, rel=0.01)
 
 
 def test_a_prompt_near_its_bound_lifts_those_ahead_of_it_and_none_behind():
