@@ -89,6 +89,11 @@ class Job:
         return self.prefill - max(self.cached, self.on_host)
 
     @property
+    def computes_from(self) -> int:
+        """Its position, once it has fetched what it can."""
+        return self.prefill - self.to_compute
+
+    @property
     def bound(self) -> float:
         """The time by which it must have its first token."""
         return self.arrival + self.held + self.max_ttft

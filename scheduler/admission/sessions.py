@@ -111,14 +111,14 @@ class SessionGate:
         return self._cache_tokens / self._length if self._length else 0.0
 
     def _work(self, job: Job) -> float:
-        return self._cost.prefill_time(job.position, job.to_compute)
+        return self._cost.prefill_time(job.computes_from, job.to_compute)
 
     def _new_blocks(self, job: Job) -> int:
         return self._engine.blocks_for(job.prefill) - self._engine.blocks_for(job.position)
 
 
 def _is_cold(job: Job) -> bool:
-    lost = job.to_compute - (job.prefill - job.history)
+    lost = job.history - job.computes_from
     return job.to_compute > job.prefill / 2 or lost > _LOST * job.prefill
 
 

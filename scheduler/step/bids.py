@@ -63,7 +63,7 @@ class Bids:
 
     def work(self, job: Job) -> float:
         if (seconds := self._work.get(job)) is None:
-            seconds = self._work[job] = self.cost.prefill_time(job.position, job.to_compute)
+            seconds = self._work[job] = self.cost.prefill_time(job.computes_from, job.to_compute)
         return seconds
 
     def alone(self, job: Job) -> float:

@@ -65,15 +65,15 @@ def offers_of(step: NextStep, jobs: Sequence[Job], bids: Bids, longest: float) -
     deadlines: list[tuple[float, float]] = []
     seconds = _LEAST_SECONDS
     for job, rate, weight in zip(jobs, rates, weights, strict=True):
-        size, needs = job.to_compute, bids.work(job)
+        first, size, needs = job.computes_from, job.to_compute, bids.work(job)
         waited += bids.start - job.arrival
         own = [(due, weight) for due in bids.deadlines(job)]
         while ends and (tokens := ends[0] - taken) <= size:
             # Sizes are learned apart, so noise can make a larger one look quicker.
-            seconds = max(seconds, step.cost.predict(work.with_chunk(job.position, tokens)))
+            seconds = max(seconds, step.cost.predict(work.with_chunk(first, tokens)))
             end, part = bids.start + step.cost.at_worst(seconds), needs * tokens / size
             made_late = sum([w for due, w in deadlines + own * (tokens == size) if due < end])
             yield Offer(seconds, bid + rate * part - made_late, prefill + part, waited)
             ends = ends[1:] if seconds <= longest else []
-        work, taken = work.with_chunk(job.position, size), taken + size
+        work, taken = work.with_chunk(first, size), taken + size
         bid, prefill, deadlines = bid + rate * needs, prefill + needs, deadlines + own

@@ -51,6 +51,16 @@ def test_a_prompt_keeps_a_recent_stall_in_hand_but_not_a_long_pause(stall, overd
     assert after.overdue and not before.overdue
 
 
+def test_a_prompt_with_its_history_on_the_host_costs_what_it_would_once_loaded():
+    cost = CostModel()
+    for context, tokens in [(0, 512), (50_000, 1024), (100_000, 256), (20_000, 2048)] * 8:
+        work = Work().with_chunk(context, tokens)
+        cost.observe(work, 0.005 + 2e-5 * tokens + 3e-9 * work.pairs)
+    bids = Bids(cost, 0)
+    waiting, loaded = (job(0, 100_000, **{key: 80_000}) for key in ("on_host", "computed"))
+    assert bids.work(waiting) == bids.work(loaded) > 3 * bids.work(job(0, 20_000))
+
+
 def test_a_stall_is_forgotten():
     cost = copy.deepcopy(COST)
     for seconds in [1] + [0.01] * 6000:

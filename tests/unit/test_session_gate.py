@@ -1,6 +1,5 @@
 """How long a cold session is kept out, where every block that it would take is about to be hit."""
 
-from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -31,10 +30,10 @@ def thrashing():
 
 def wait_of(gate, job):
     gate.arrived(job)
-    for now in count(job.arrival):
-        gate.review(Settings(2048), [cold(0)], [], now)
-        if job not in gate.held:
-            return now - job.arrival
+    now = job.arrival
+    while job in gate.held:
+        gate.review(Settings(2048), [cold(0)], [], now := now + 1)
+    return now - job.arrival
 
 
 @pytest.mark.parametrize("others_leave", [False, True])
