@@ -8,9 +8,8 @@ This is the `agents` row of `benchmarks.capacity`, for 600 turns on each of thre
 default `max_wait_ms`. In each measure, vLLM has the better of its tuned line and its cache-aware
 one. It takes about 20 minutes.
 
-Where all 200 sessions fit, a third of our scheduler's time goes to looking up waiting prompts in
-the cache. Another third is vLLM's own code, since our steps start half as many turns again. Where
-eight fit, vLLM has two requests running and looks at one more, while we weigh all that wait.
+Our steps start more turns than vLLM's, so vLLM's own code takes longer in them. Where eight of the
+200 sessions fit, vLLM has two requests running and looks at one more, while we weigh all that wait.
 """
 
 import argparse

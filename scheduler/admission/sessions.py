@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from ..cost.model import CostModel
-from ..job import NO_TARGET, Job
+from ..job import NO_TARGET, Job, Payer
 from ..settings import Engine, PolicyName, Settings
 from .engine import EngineView
 
@@ -59,7 +59,8 @@ class SessionGate:
     ) -> list[Job]:
         """Let in those whose wait now outweighs the hits that they would evict."""
         self.review_at, longest = now + _REVIEW_SECONDS, self._longest_hold(now)
-        promised, active, going = sum(map(self._new_blocks, starting)), [*running], []
+        promised, going = sum(map(self._new_blocks, starting)), []
+        active = Counter((job.tenant, job.urgency) for job in running)
         for job in sorted(self.held, key=lambda job: (-job.urgency, job.arrival)):
             max_wait = settings.tenant(job.tenant).max_wait or settings.queue.wait
             bound, waited = min(longest, _OF_MAX_WAIT * max_wait), now - job.arrival
@@ -72,7 +73,7 @@ class SessionGate:
             del self.held[job]
             job.held = waited
             going.append(job)
-            active.append(job)
+            active[job.tenant, job.urgency] += 1
         return going
 
     def _price(self, job: Job, promised: int, delayed: int) -> float:
@@ -122,9 +123,11 @@ def _is_cold(job: Job) -> bool:
     return job.to_compute > job.prefill / 2 or lost > _LOST * job.prefill
 
 
-def _delayed_by(job: Job, active: Collection[Job], settings: Settings) -> int:
+def _delayed_by(job: Job, active: Counter[Payer], settings: Settings) -> int:
     """It waits for no less urgent job, nor for a tenant that has more of its share running."""
-    peers = Counter(other.tenant for other in active if other.urgency >= job.urgency)
+    peers = Counter[str]()
+    for (tenant, urgency), count in active.items():
+        peers[tenant] += count * (urgency >= job.urgency)
     if settings.policy is not PolicyName.WFQ:
         return peers.total()
     own = peers[job.tenant] / settings.tenant(job.tenant).weight
