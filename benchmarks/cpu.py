@@ -11,7 +11,7 @@ target, and after a pause of the engine. `batching` compares the server's throug
 
 The published run of `schedulers` has --runs 1 --requests 60 --load 0.6. Prompts are scaled by 0.2
 and outputs by 0.1, and vLLM's budgets are 256, 512 and 2,048. Both schedulers use our CPU platform,
-and share two cores with the client. A lone decode step took 25 ms, and the rate was 3.01 requests a
+and share two cores with the client. A lone decode step took 24 ms, and the rate was 3.56 requests a
 second.
 """
 

@@ -4,7 +4,7 @@ python -m benchmarks.cpu_agents [--users 4 12] [--seconds 90]
 
 A session grows from 700 to about 1,200 tokens. Each figure is one run of 90 s in float32, and all
 take about 12 minutes. vLLM runs with a budget of 128, and with one of 512, a long-prefill threshold
-and cache-aware admission. The published run had a TTFT of 1.9 s and a TPOT of 192 ms.
+and cache-aware admission. The published run had a TTFT of 1.1 s and a TPOT of 109 ms.
 """
 
 import argparse
